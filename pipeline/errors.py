@@ -1,0 +1,38 @@
+"""The errors that a user can act on. Each knows the exit status that the command line gives it."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class TimeloomError(Exception):
+    """A failure whose message names the cause, the place and the fix."""
+
+    exit_status = 1
+
+
+class UsageError(TimeloomError):
+    """The call, the flags or the config are wrong."""
+
+    exit_status = 2
+
+
+class DataError(TimeloomError):
+    """A table, a dataset or a model is wrong or damaged."""
+
+    exit_status = 3
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """A sentence to append to a message about an unknown name: the nearest known one, or else the choices."""
+    by_folded = {choice.casefold(): choice for choice in known}
+    nearest = difflib.get_close_matches(name.casefold(), by_folded, n=1)
+    if nearest:
+        return f'Did you mean "{by_folded[nearest[0]]}"?'
+    return f"Choose from: {listing(sorted(by_folded.values()), most=30)}."
+
+
+def listing(items: Iterable[object], most: int = 8) -> str:
+    """The first few items with commas between, and how many more there are."""
+    names = [str(item) for item in items]
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more

@@ -1,0 +1,1 @@
+"""Feature types: how they are described, identified and stored."""

@@ -1,0 +1,69 @@
+"""Strict typed settings. Keyword arguments, flags, `--set` and YAML all pass through `parse_settings`."""
+
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, TypeVar, get_args
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
+from pydantic_core import ErrorDetails
+
+from timeloom.pipeline.errors import UsageError, did_you_mean
+
+Seed = Annotated[int, Field(ge=0, lt=2**31)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+
+
+class Settings(BaseModel):
+    """What a user chooses. An unknown key is an error."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _booleans_are_not_numbers(cls, value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, bool) and not {bool, Any} & set(_types_in(cls, info.field_name or "")):
+            raise ValueError("true and false are not allowed here")
+        return value
+
+
+SettingsT = TypeVar("SettingsT", bound=Settings)
+
+
+def parse_settings(model: type[SettingsT], values: Mapping[str, Any], where: str = "") -> SettingsT:
+    """Check `values` against `model`. `where` prefixes the keys in messages, such as "train."."""
+    try:
+        return model.model_validate(dict(values))
+    except ValidationError as error:
+        problems = dict.fromkeys(_explain(model, problem, where) for problem in error.errors())
+        raise UsageError("\n".join(problems)) from None
+
+
+def _explain(model: type[BaseModel], problem: ErrorDetails, where: str) -> str:
+    path = [str(part) for part in problem["loc"]]
+    key = where + ".".join(path)
+    if problem["type"] == "extra_forbidden":
+        return f'unknown setting "{key}". {did_you_mean(path[-1], _keys_at(model, path[:-1]))}'
+    if problem["type"] == "missing":
+        return f'the setting "{key}" is required'
+    message = problem["msg"].removeprefix("Value error, ")
+    message = message[:1].lower() + message[1:]
+    if not path:
+        return f"{where.rstrip('.')}: {message}" if where else message
+    return f'setting "{key}": {message} (got {repr(problem["input"])[:80]})'
+
+
+def _keys_at(model: type[BaseModel], path: list[str]) -> list[str]:
+    for key in path:
+        nested = (kind for kind in _types_in(model, key) if isinstance(kind, type))
+        model = next((kind for kind in nested if issubclass(kind, BaseModel)), model)
+    return list(model.model_fields)
+
+
+def _types_in(model: type[BaseModel], key: str) -> Iterator[Any]:
+    """Every type that the annotation of a field mentions."""
+    pending = [model.model_fields[key].annotation] if key in model.model_fields else []
+    while pending:
+        kind = pending.pop()
+        arguments = get_args(kind)
+        pending.extend(arguments[:1] if hasattr(kind, "__metadata__") else arguments)
+        if not arguments:
+            yield kind

@@ -1,0 +1,1 @@
+"""Spark stages. The only part of Timeloom that imports pyspark."""

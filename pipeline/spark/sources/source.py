@@ -1,0 +1,29 @@
+"""A user's table once it has Timeloom's column names and types."""
+
+from dataclasses import dataclass
+
+from pyspark.sql import DataFrame
+
+from timeloom.pipeline.schema import ActionKind, Environment, Names
+
+UNPARSABLE = "_unparsable"
+"""A string column: null, or which value of the row could not be read, and why."""
+ORIGINAL = "_original"
+"""A string column: null, or an unparsable row as the source has it."""
+
+
+@dataclass(frozen=True)
+class Source:
+    frame: DataFrame
+    """One row for each row of the table, not yet audited.
+
+    It has those columns of the schema that the table has, `UNPARSABLE`, `ORIGINAL`, and the other columns
+    that were asked for. A value that could not be read is null.
+    """
+    action_kind: ActionKind
+    is_timeline: bool
+    multi_steps: int | None
+    names: Names
+    environment: Environment | None
+    notes: tuple[str, ...] = ()
+    """What was assumed in order to read it, for the summary."""

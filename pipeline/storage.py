@@ -1,0 +1,131 @@
+"""A place on a local disk or behind any fsspec URL."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import IO, cast
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
+from timeloom.pipeline.errors import TimeloomError, UsageError
+
+PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Location:
+    """A file or folder. `str()` gives it as the user wrote it, less any credentials."""
+
+    fs: fsspec.AbstractFileSystem
+    path: str
+    url: str
+
+    @classmethod
+    def of(cls, place: "PathLike | Location") -> "Location":
+        if isinstance(place, Location):
+            return place
+        url = os.fspath(place)
+        if not url:
+            raise UsageError("a path is empty")
+        if "://" not in url:  # Not through fsspec's parser, for which "::" and "~" have a meaning.
+            return cls(LocalFileSystem(), os.path.abspath(url), url)  # noqa: PTH100
+        try:
+            fs, path = fsspec.url_to_fs(url)
+        except (ImportError, ValueError) as error:
+            raise UsageError(f"cannot open {redact(url)}: {redact(str(error))}") from None
+        return cls(fs, path.rstrip("/"), url)
+
+    def __truediv__(self, name: str) -> "Location":
+        return Location(self.fs, f"{self.path}/{name}", f"{self.url.rstrip('/')}/{name}")
+
+    def __str__(self) -> str:
+        return redact(self.url)
+
+    @property
+    def is_local(self) -> bool:
+        return isinstance(self.fs, LocalFileSystem)
+
+    def exists(self) -> bool:
+        # `fs.exists` answers False when access is denied.
+        with self.reporting("read"):
+            try:
+                self.fs.info(self.path)
+            except (FileNotFoundError, NotADirectoryError):
+                return False
+        return True
+
+    def files(self, depth: int | None = None) -> dict[str, int]:
+        """The size of each file below this folder, by relative path, in name order."""
+        with self.reporting("list"):
+            self.fs.invalidate_cache()
+            found = self.fs.find(self.path, maxdepth=depth, detail=True)
+        below = (path for path in sorted(found) if path != self.path)
+        return {path[len(self.path) :].lstrip("/"): found[path]["size"] for path in below}
+
+    def read(self) -> bytes:
+        with self.reporting("read"):
+            return cast(bytes, self.fs.cat_file(self.path))
+
+    @contextmanager
+    def create(self) -> Iterator[IO[bytes]]:
+        """Open this file for writing, with any folders that it needs."""
+        with self.reporting("write"):
+            self.make_parent()
+            with self.fs.open(self.path, "wb") as file:
+                yield file
+
+    def write(self, content: bytes) -> None:
+        """Replace this file in one step: a reader sees the old content or the new."""
+        draft = Location(self.fs, f"{self.path}.draft", self.url) if self.is_local else self
+        try:
+            with draft.create() as file:
+                file.write(content)
+            if self.is_local:
+                draft.move_to(self)
+        finally:
+            if self.is_local:
+                draft.remove()
+
+    def move_to(self, target: "Location") -> None:
+        with target.reporting("write"):
+            target.make_parent()
+            if self.is_local:
+                os.replace(self.path, target.path)  # noqa: PTH105
+            else:
+                self.fs.cp_file(self.path, target.path)
+                self.fs.rm_file(self.path)
+
+    def remove(self) -> None:
+        """Delete this file or folder, if it is there."""
+        if not self.exists():
+            return
+        with self.reporting("delete"):
+            if self.is_local:
+                self.fs.rm(self.path, recursive=True)
+                return
+            # Remote `rm` reads its argument as a pattern, so name each file.
+            for path in self.fs.find(self.path):
+                self.fs.rm_file(path)
+
+    def make_parent(self) -> None:
+        if self.is_local:  # Object stores have no folders, and would create a bucket.
+            self.fs.makedirs(self.path.rpartition("/")[0] or "/", exist_ok=True)
+
+    @contextmanager
+    def reporting(self, verb: str) -> Iterator[None]:
+        """Turn the storage's failure into an error that names this place."""
+        try:
+            yield
+        except PermissionError:
+            raise TimeloomError(f"cannot {verb} {self}: access is denied") from None
+        except OSError as error:
+            raise TimeloomError(f"cannot {verb} {self}: {redact(error.strerror or str(error))}") from None
+
+
+def redact(text: str) -> str:
+    """`text` without the passwords and query strings of its URLs."""
+    text = re.sub(r"(?<=://)[^/\s:]*:[^\s]*@", "***@", text)
+    return re.sub(r"(://[^\s?]*)\?[^\s\"']*", r"\1?***", text)

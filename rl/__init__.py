@@ -1,0 +1,1 @@
+"""Learning: the Petastorm loader, networks, trainers and counterfactual policy evaluation."""
