@@ -1,0 +1,232 @@
+"""From a sample of one feature's values to its `Feature`. No result depends on the sample's order."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from timeloom.pipeline.errors import DataError, UsageError, did_you_mean, listing
+from timeloom.pipeline.features import fitting
+from timeloom.pipeline.features.feature import DEFAULT_CLIP, DenseType, Feature
+from timeloom.pipeline.features.fitting import Values
+from timeloom.pipeline.features.rules import are_codes, choose_type
+from timeloom.pipeline.features.settings import FeatureSettings, chosen_for
+from timeloom.pipeline.progress import log
+
+Number = TypeVar("Number", np.float64, np.int64)
+
+_LONGEST_BY_DEFAULT = 256
+
+
+def identify_feature(
+    id: int,
+    name: str,
+    values: ArrayLike,
+    settings: FeatureSettings,
+    *,
+    categories: Mapping[str, float] | None = None,
+    action: Literal["parametric", "continuous"] | None = None,
+    bounds: tuple[float, float] | None = None,
+) -> Feature | None:
+    """The feature that the present `values` call for; None if there are none, or the settings leave it out.
+
+    An action's `values` include a 0 for each absent key. `bounds` are those of a continuous action, if known.
+    """
+    raw = _usable(values)
+    if not len(raw) or not (action or settings.keeps(id, name)):
+        return None
+    fields: dict[str, Any] = {
+        "id": id,
+        "name": name,
+        "low": raw[0],
+        "high": raw[-1],
+        "categories": categories or {},
+        "missing_as_zero": settings.missing_as_zero and not action,
+    }
+    override = chosen_for(id, name, settings.action_overrides if action else settings.overrides)
+    imported = None if override else (settings.imported_actions if action else settings.imported).get(id)
+    if action == "continuous":
+        fields |= _action_range(id, name, raw, settings, bounds, imported)
+    elif imported:
+        fields |= imported.model_dump(exclude_unset=True, exclude={"id", "name"})
+        if imported.type != "continuous_action":
+            fields |= {"low": raw[0], "high": raw[-1]}
+    else:
+        fields |= _identified(name, raw, settings, override, is_text=bool(categories))
+    if categories and fields["type"] != "enum":
+        raise UsageError(f'feature "{name}" holds text, so it can only be an enum, not {fields["type"]}')
+    return Feature(**fields)
+
+
+def identify_list_feature(
+    id: int, name: str, counts: ArrayLike, ids: ArrayLike, scores: ArrayLike | None, settings: FeatureSettings
+) -> Feature | None:
+    """`counts` has the length of each sampled list; `ids` and `scores` hold the lists end to end."""
+    lengths, seen = np.asarray(counts, np.int64), np.asarray(ids, np.int64)
+    if not len(seen) or not settings.keeps(id, name, is_list=True):
+        return None
+    vocabulary, different = _commonest(seen, settings.max_ids, settings.min_id_count)
+    length = settings.list_length or min(2 * int(lengths.max()), _LONGEST_BY_DEFAULT)
+    reason = (
+        f"lists of up to {lengths.max():,} ids; {len(vocabulary):,} of {different:,} ids have an embedding"
+    )
+    if cut := int((lengths > length).sum()):
+        loss = f"{cut:,} sampled lists are cut to {length:,} ids (raise normalization.list_length)"
+        reason += _warned(name, loss)
+    weights = np.ones(1) if scores is None else _usable(scores)
+    weights = weights if len(weights) else np.ones(1)
+    sizes = np.sort(np.abs(weights[weights != 0]))
+    return Feature(
+        id=id,
+        name=name,
+        type="id_list" if scores is None else "id_score_list",
+        reason=reason,
+        low=weights[0],
+        high=weights[-1],
+        stddev=sizes[len(sizes) * 9 // 10] if len(sizes) else 1.0,  # A typical large score, not an outlier.
+        vocabulary=tuple(vocabulary.tolist()),
+        list_length=length,
+        embedding_size=settings.embedding_size,
+    )
+
+
+def check_overrides(
+    settings: FeatureSettings, names: Mapping[int, str], action_names: Mapping[int, str] | None = None
+) -> None:
+    """Refuse settings that name a feature which the table lacks. Both mappings go from id to name."""
+    action_names = action_names or {}
+    _check_known("overrides", settings.overrides, names)
+    _check_known("only", settings.only or (), names)
+    _check_known("action_overrides", settings.action_overrides, action_names)
+    _check_known("action_bounds", settings.action_bounds, action_names)
+    if file := settings.reagent_file:
+        _check_imported(file, settings.imported, names)
+        if left_out := [names[id] for id in sorted(names) if id not in settings.imported]:
+            log.warning("not in %s, so left out unless lists or overridden: %s", file, listing(left_out))
+    if file := settings.reagent_action_file:
+        _check_imported(file, settings.imported_actions, action_names)
+
+
+def _check_known(setting: str, keys: Iterable[str], names: Mapping[int, str]) -> None:
+    known = {*names.values(), *map(str, names)}
+    for key in keys:
+        if key not in known:
+            hint = did_you_mean(key, names.values()) if names else "The table has none of that kind."
+            raise UsageError(f'setting "normalization.{setting}": there is no feature "{key}". {hint}')
+
+
+def _check_imported(file: str, imported: Mapping[int, Feature], names: Mapping[int, str]) -> None:
+    absent = sorted(imported.keys() - names.keys())
+    if len(absent) == len(imported):
+        raise UsageError(
+            f"{file} is for another table: it has the feature ids {listing(absent)}, "
+            f"and the table has {listing(sorted(names)) or 'none of that kind'}"
+        )
+    if absent:
+        log.warning("%s describes features that the table lacks: %s", file, listing(absent))
+
+
+def _usable(values: ArrayLike) -> Values:
+    """Sorted, and without what a model sees as missing: anything that is not a finite float32."""
+    numbers = np.asarray(values, np.float64)
+    return np.sort(numbers[np.abs(numbers) <= np.finfo(np.float32).max]) + 0.0  # Adding turns -0 into 0.
+
+
+def _identified(
+    name: str, raw: Values, settings: FeatureSettings, override: DenseType | None, is_text: bool
+) -> dict[str, Any]:
+    values = raw.astype(np.float32).astype(np.float64)  # As datasets store them and models see them.
+    kind: DenseType
+    if override:
+        kind, reason = override, "set by an override"
+    elif is_text:
+        kind, reason = "enum", f"text with {len(fitting.distinct(raw)):,} different values"
+    else:
+        kind, reason = choose_type(values, settings)
+    if kind == "enum" and not is_text and not are_codes(values):
+        example = values[(values < 0) | (values != np.floor(values))][0]
+        raise DataError(
+            f'feature "{name}" cannot be an enum: it has the value {example:g}, and codes are whole numbers '
+            "from 0 up. Choose another type, or log it as text."
+        )
+    if kind == "probability" and (values[0] < 0 or values[-1] > 1):
+        reason += _warned(name, "values outside 0 to 1 are clipped")
+    if _loses_precision(kind, raw, values):
+        reason += _warned(
+            name, "float32 merges some of its values (subtract an offset, or log codes as text)"
+        )
+    if kind != "enum":
+        return {"type": kind, "reason": reason, **_fitted(kind, values, settings)}
+    most = settings.max_categories if override or is_text else settings.max_enum_values
+    codes, different = _commonest(values, most)
+    if different > most:
+        reason += _warned(name, f"only the {most:,} commonest are kept (raise normalization.max_categories)")
+    return {"type": kind, "reason": reason, "codes": codes.tolist()}
+
+
+def _fitted(kind: DenseType, values: Values, settings: FeatureSettings) -> dict[str, Any]:
+    if kind == "quantile":
+        return {"quantiles": fitting.quantile_boundaries(values, settings.quantile_count)}
+    if kind == "discrete_action":  # Clipping must not merge actions.
+        return {"clip": max(DEFAULT_CLIP, -values[0], values[-1])}
+    if kind not in ("continuous", "boxcox"):
+        return {}
+    fields = {"clip": settings.clip}
+    if kind == "boxcox":
+        fit = fitting.fit_boxcox(values)
+        fields |= {"boxcox_lambda": fit.power, "boxcox_shift": fit.shift, "boxcox_scale": fit.scale}
+        values = fit.transformed
+    mean, stddev = fitting.mean_and_stddev(values)
+    return fields | {"mean": mean, "stddev": stddev}
+
+
+def _action_range(
+    id: int,
+    name: str,
+    values: Values,
+    settings: FeatureSettings,
+    bounds: tuple[float, float] | None,
+    imported: Feature | None,
+) -> dict[str, Any]:
+    if chosen_for(id, name, settings.action_overrides) not in (None, "continuous_action"):
+        raise UsageError(
+            f'"{name}" is a continuous action, so its type is fixed. Set its range with '
+            "normalization.action_bounds, or remove it from normalization.action_overrides."
+        )
+    if chosen := chosen_for(id, name, settings.action_bounds):
+        (low, high), reason = chosen, "bounds set by an override"
+    elif imported and imported.low < imported.high:
+        low, high, reason = imported.low, imported.high, f"bounds {imported.reason}"
+    elif bounds and len(_usable(bounds)) == 2:
+        (low, high), reason = bounds, "bounds given with the data"
+    else:
+        low, high, reason = values[0], values[-1], "bounds as observed"
+    slack = 1e-6 * max(abs(low), abs(high))  # Bounds and actions may have been rounded differently.
+    if outside := int(((values < low - slack) | (values > high + slack)).sum()):
+        reason += _warned(
+            name, f"{outside:,} sampled actions lie outside {low:g} to {high:g} and are clipped"
+        )
+    return {"type": "continuous_action", "reason": reason, "low": low, "high": high}
+
+
+def _loses_precision(kind: DenseType, raw: Values, rounded: Values) -> bool:
+    """Whether rounding to float32 merged codes, or moved values by more than 1% of their range."""
+    if kind == "enum":
+        return len(fitting.distinct(rounded)) < len(fitting.distinct(raw))
+    extent = raw[-1] - raw[0]
+    is_constant = extent <= 1e-12 * abs(raw[0])
+    return not is_constant and bool(np.abs(rounded - raw).max() > 0.01 * extent)
+
+
+def _commonest(values: NDArray[Number], most: int, fewest_times: int = 1) -> tuple[NDArray[Number], int]:
+    """The `most` commonest values in ascending order, and how many different ones there are."""
+    different, times = np.unique(values, return_counts=True)
+    kept = np.sort(np.argsort(-times, kind="stable")[:most])
+    return different[kept[times[kept] >= fewest_times]], len(different)
+
+
+def _warned(name: str, loss: str) -> str:
+    """Log that something is lost, and give the words that keep it on record in the feature's reason."""
+    log.warning('feature "%s": %s', name, loss)
+    return f"; {loss}"
