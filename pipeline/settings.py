@@ -37,6 +37,17 @@ def parse_settings(model: type[SettingsT], values: Mapping[str, Any], where: str
         raise UsageError("\n".join(problems)) from None
 
 
+def merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """Nested settings laid over each other, key by key. Later layers win."""
+    result: dict[str, Any] = {}
+    for layer in layers:
+        for key, value in layer.items():
+            below = result.get(key)
+            both_nested = isinstance(below, Mapping) and isinstance(value, Mapping)
+            result[key] = merged(result[key], value) if both_nested else value
+    return result
+
+
 def _explain(model: type[BaseModel], problem: ErrorDetails, where: str) -> str:
     path = [str(part) for part in problem["loc"]]
     key = where + ".".join(path)

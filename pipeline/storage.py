@@ -2,10 +2,12 @@
 
 import os
 import re
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import IO, cast
+from typing import IO, TypeVar, cast
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
@@ -13,6 +15,11 @@ from fsspec.implementations.local import LocalFileSystem
 from timeloom.pipeline.errors import TimeloomError, UsageError
 
 PathLike = str | os.PathLike[str]
+T = TypeVar("T")
+
+_PATIENCE_VARIABLE = "TIMELOOM_STORE_TIMEOUT"
+_PATIENCE_SECONDS = 60
+_STORE_CLIENTS = ("aiobotocore", "aiohttp", "azure", "botocore", "fsspec", "gcsfs", "google")
 
 
 @dataclass(frozen=True)
@@ -49,25 +56,37 @@ class Location:
         return isinstance(self.fs, LocalFileSystem)
 
     def exists(self) -> bool:
-        # `fs.exists` answers False when access is denied.
-        with self.reporting("read"):
+        def is_there() -> bool:  # `fs.exists` answers False when access is denied.
             try:
                 self.fs.info(self.path)
             except (FileNotFoundError, NotADirectoryError):
                 return False
-        return True
+            return True
+
+        return self.ask("read", is_there)
 
     def files(self, depth: int | None = None) -> dict[str, int]:
         """The size of each file below this folder, by relative path, in name order."""
-        with self.reporting("list"):
-            self.fs.invalidate_cache()
-            found = self.fs.find(self.path, maxdepth=depth, detail=True)
+        self.fs.invalidate_cache()
+        found = self.ask("list", lambda: self.fs.find(self.path, maxdepth=depth, detail=True))
         below = (path for path in sorted(found) if path != self.path)
         return {path[len(self.path) :].lstrip("/"): found[path]["size"] for path in below}
 
     def read(self) -> bytes:
-        with self.reporting("read"):
-            return cast(bytes, self.fs.cat_file(self.path))
+        return cast(bytes, self.ask("read", lambda: self.fs.cat_file(self.path)))
+
+    def ask(self, verb: str, request: Callable[[], T]) -> T:
+        """The answer to a request about this place, or an error if a remote store stalls on it."""
+        with self.reporting(verb):
+            if self.is_local:
+                return request()
+            answer: Future[T] = Future()
+            # A daemon, unlike an executor's thread, does not hold up the exit while it waits.
+            threading.Thread(target=_answer, args=(request, answer), daemon=True).start()
+            seconds = float(os.environ.get(_PATIENCE_VARIABLE, _PATIENCE_SECONDS))
+            if not wait([answer], timeout=seconds).done:
+                raise TimeoutError(f"no answer in {seconds:g} seconds. {_PATIENCE_VARIABLE} sets that limit.")
+            return answer.result()
 
     @contextmanager
     def create(self) -> Iterator[IO[bytes]]:
@@ -123,6 +142,18 @@ class Location:
             raise TimeloomError(f"cannot {verb} {self}: access is denied") from None
         except OSError as error:
             raise TimeloomError(f"cannot {verb} {self}: {redact(error.strerror or str(error))}") from None
+        except Exception as error:
+            # Each store's client has exceptions of its own, for missing credentials or a refused connection.
+            if type(error).__module__.partition(".")[0] not in _STORE_CLIENTS:
+                raise
+            raise TimeloomError(f"cannot {verb} {self}: {redact(str(error))}") from None
+
+
+def _answer(request: Callable[[], T], answer: Future[T]) -> None:
+    try:
+        answer.set_result(request())
+    except Exception as error:
+        answer.set_exception(error)
 
 
 def redact(text: str) -> str:

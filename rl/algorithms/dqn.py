@@ -1,0 +1,77 @@
+"""DQN (Mnih et al. 2015) with double Q-learning (van Hasselt et al. 2016), or SARSA."""
+
+from collections.abc import Callable
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from timeloom.rl.algorithms.algorithm import VALUE, Algorithm, Losses
+from timeloom.rl.batch import Batch
+from timeloom.rl.choices import masked_argmax, pick
+from timeloom.rl.networks.network import frozen_copy, q_network
+from timeloom.rl.settings import TrainSettings
+from timeloom.rl.task import Task
+
+TD_LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "mse": functional.mse_loss,
+    "huber": functional.huber_loss,
+}
+
+
+class BootstrapSettings(TrainSettings):
+    maxq: bool = True
+    """Bootstrap from the best allowed next action; if false, from the logged one (SARSA)."""
+    double: bool = True
+    """The learned network chooses the best next action, and the target network values it."""
+
+
+class DQNSettings(BootstrapSettings):
+    loss: Literal["mse", "huber"] = "mse"
+    """Of the temporal-difference error."""
+
+
+def next_action(
+    batch: Batch, settings: BootstrapSettings, next_online: Callable[[], Tensor], next_target: Tensor
+) -> Tensor:
+    """The action to bootstrap from. Q-values are [rows, actions]."""
+    if not settings.maxq:
+        return batch.next_action
+    return masked_argmax(next_online() if settings.double else next_target, batch.next_allowed)
+
+
+@torch.no_grad()
+def td_target(
+    batch: Batch,
+    settings: BootstrapSettings,
+    q: Callable[[Tensor], Tensor],
+    target_q: Callable[[Tensor], Tensor],
+) -> Tensor:
+    """r + discount * Q_target(s', a')."""
+    next_target = target_q(batch.next_state)
+    action = next_action(batch, settings, lambda: q(batch.next_state), next_target)
+    return batch.reward + batch.discount * pick(next_target, action)
+
+
+class DQN(Algorithm[DQNSettings]):
+    settings_class = DQNSettings
+    defaults = {"network": {"dueling": True, "layer_norm": True}, "average_steps": 500}
+    online_defaults = {"steps": 20_000, "target_rate": 0.05}
+
+    def __init__(self, task: Task, settings: DQNSettings) -> None:
+        super().__init__(task, settings)
+        self.needs_next_action = not settings.maxq
+        self.q = q_network(task, settings.network)
+        self.target_q = frozen_copy(self.q)
+
+    def act(self, state: Tensor, allowed: Tensor | None, candidates: Tensor | None) -> Tensor:
+        return self.q.forward(state)
+
+    def losses(self, batch: Batch) -> Losses:
+        return self.td_losses(batch, pick(self.q(batch.state), batch.action))
+
+    def td_losses(self, batch: Batch, logged: Tensor) -> Losses:
+        """`logged` is Q(s, a) at the logged actions."""
+        target = td_target(batch, self.settings, self.q, self.target_q)
+        return {"q": TD_LOSSES[self.settings.loss](logged, target), VALUE: logged.detach().mean()}

@@ -1,0 +1,123 @@
+"""Soft actor-critic (Haarnoja et al. 2018), with or without the value network."""
+
+import math
+from typing import Self
+
+import torch
+from pydantic import PositiveFloat, model_validator
+from torch import Tensor, nn
+
+from timeloom.pipeline.errors import UsageError
+from timeloom.rl.algorithms.algorithm import VALUE, Algorithm, Losses
+from timeloom.rl.batch import Batch
+from timeloom.rl.networks.actors import GaussianActor
+from timeloom.rl.networks.network import Critics, Network, frozen_copy
+from timeloom.rl.settings import CriticSettings
+from timeloom.rl.task import Task
+
+
+class SACSettings(CriticSettings):
+    entropy_temperature: PositiveFloat = 0.05
+    """The weight of the entropy against scaled rewards, or where its learning starts."""
+    learn_temperature: bool = True
+    """Adjust it to reach `target_entropy`."""
+    target_entropy: float | None = None
+    """By default, minus the number of action dimensions."""
+    value_network: bool = False
+    """Bootstrap from a learned state value, not from the target critics."""
+    uniform_prior: bool = True
+    """The value network's target leaves out the entropy."""
+    backprop_log_density: bool = True
+    """Whether the entropy term has a gradient."""
+    embedding_weight: PositiveFloat | None = None
+    """Of a KL penalty that keeps a batch's actions, in [-1, 1], near the next two settings."""
+    embedding_mean: tuple[float, ...] = ()
+    """For each action dimension."""
+    embedding_variance: tuple[PositiveFloat, ...] = ()
+    """For each action dimension."""
+    embedding_on_mean: bool = False
+    """Penalise the policy's means, not its samples."""
+
+    @model_validator(mode="after")
+    def _penalty_is_complete(self) -> Self:
+        if self.embedding_weight and not 0 < len(self.embedding_mean) == len(self.embedding_variance):
+            raise ValueError("embedding_weight needs embedding_mean and embedding_variance, equally long")
+        return self
+
+
+class SAC(Algorithm[SACSettings]):
+    settings_class = SACSettings
+    defaults = {"network": {"layer_norm": True}, "average_steps": 200}
+
+    def __init__(self, task: Task, settings: SACSettings) -> None:
+        super().__init__(task, settings)
+        dimensions = len(task.actions.features)
+        if settings.embedding_weight and len(settings.embedding_mean) != dimensions:
+            raise UsageError(f"embedding_mean needs {dimensions} values, one for each action dimension")
+        self.actor = GaussianActor(task, settings.network)
+        self.critic = Critics(task, settings.network, settings.twin_critics)
+        if settings.value_network:
+            self.state_value = Network(task, settings.network, 1)
+            self.target_state_value = frozen_copy(self.state_value)
+        else:
+            self.target_critic = frozen_copy(self.critic)
+        start = torch.tensor(math.log(settings.entropy_temperature))
+        self.temperature = nn.ParameterDict({"log": nn.Parameter(start, settings.learn_temperature)})
+        self.target_entropy = -dimensions if settings.target_entropy is None else settings.target_entropy
+        prior = torch.tensor(
+            [settings.embedding_mean, settings.embedding_variance[: len(settings.embedding_mean)]]
+        )
+        self.prior = nn.Buffer(prior if settings.embedding_weight else torch.empty(0), persistent=False)
+
+    def act(self, state: Tensor, allowed: Tensor | None, candidates: Tensor | None) -> Tensor:
+        return self.actor.forward(state)
+
+    def explore(self, state: Tensor) -> Tensor:
+        return self.actor.sample(state)[0]
+
+    def losses(self, batch: Batch) -> Losses:
+        settings, alpha = self.settings, self._alpha()
+        logged = self.critic(batch.state, batch.action)
+        action, log_density = self.actor.sample(batch.state)
+        q = self.critic(batch.state, action).amin(0)
+        entropy = -(log_density if settings.backprop_log_density else log_density.detach())
+        losses = {
+            "critic": self.critic_loss(batch, logged),
+            "actor": -(q + alpha * entropy).mean(),
+            "entropy": entropy.detach().mean(),
+            VALUE: logged.detach().mean(),
+        }
+        if settings.embedding_weight:
+            penalised = self.actor(batch.state) if settings.embedding_on_mean else action
+            losses["actor"] = losses["actor"] + settings.embedding_weight * gaussian_kl(
+                penalised, *self.prior
+            )
+        if settings.learn_temperature:
+            losses["temperature"] = self.temperature["log"] * (losses["entropy"] - self.target_entropy)
+        if settings.value_network:
+            target = q if settings.uniform_prior else q + alpha * entropy
+            losses["state_value"] = (self.state_value(batch.state)[:, 0] - target.detach()).square().mean()
+        return losses
+
+    def critic_loss(self, batch: Batch, logged: Tensor) -> Tensor:
+        """`logged` is Q(s, a), [critics, rows]."""
+        with torch.no_grad():
+            if self.settings.value_network:
+                next_value = self.target_state_value(batch.next_state)[:, 0]
+            else:
+                action, log_density = self.actor.sample(batch.next_state)
+                next_value = (
+                    self.target_critic(batch.next_state, action).amin(0) - self._alpha() * log_density
+                )
+        error: Tensor = logged - (batch.reward + batch.discount * next_value)
+        return error.square().mean()
+
+    def _alpha(self) -> Tensor:
+        alpha: Tensor = self.temperature["log"].detach().exp()
+        return alpha
+
+
+def gaussian_kl(actions: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+    """From a diagonal Gaussian with the batch's mean and sample variance to the given one."""
+    ratio = actions.var(0) / variance
+    return 0.5 * (ratio + (actions.mean(0) - mean).square() / variance - 1 - ratio.log()).sum()

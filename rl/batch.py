@@ -1,0 +1,82 @@
+"""The one batch type that trainers and evaluation see."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+
+@dataclass
+class Batch:
+    """Transitions, as columns. The first axis of every tensor is the row."""
+
+    state: Tensor
+    """[rows, features], float32."""
+    action: Tensor
+    """Discrete: [rows], int64. Otherwise [rows, action features]."""
+    reward: Tensor
+    """Of a multi-step window, the discounted sum."""
+    discount: Tensor
+    """What the next state's value counts for: gamma, steps and time gaps folded in, and 0 without one."""
+    next_state: Tensor
+    next_action: Tensor
+    """Arbitrary, but valid, where there is none."""
+    allowed: Tensor | None = None
+    """[rows, actions] or [rows, candidates], bool. None: unrestricted."""
+    next_allowed: Tensor | None = None
+    candidates: Tensor | None = None
+    """Parametric: [rows, candidates, action features], padded where `allowed` is false."""
+    next_candidates: Tensor | None = None
+    action_probability: Tensor | None = None
+    metrics: Tensor | None = None
+    """[rows, metrics]."""
+    returns: Tensor | None = None
+    """The discounted return from this row to the end of its episode."""
+    one_step: "Batch | None" = None
+    """The first step of each multi-step window, where that was asked for."""
+
+    def __len__(self) -> int:
+        return self.reward.shape[0]
+
+    def __getitem__(self, rows: slice | Tensor) -> Self:
+        return self.map(lambda column: column[rows])
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> Self:
+        """A batch with `change` applied to each column."""
+        changed: dict[str, Any] = {
+            name: column.map(change) if isinstance(column, Batch) else change(column)
+            for name, column in vars(self).items()
+            if column is not None
+        }
+        return type(self)(**changed)
+
+    def tensors(self) -> list[Tensor]:
+        own = [column for column in vars(self).values() if isinstance(column, Tensor)]
+        return own + (self.one_step.tensors() if self.one_step is not None else [])
+
+    @classmethod
+    def concatenate(cls, batches: Sequence[Self]) -> Self:
+        if len(batches) == 1:
+            return batches[0]
+        joined: dict[str, Any] = {}
+        for name, first in vars(batches[0]).items():
+            if first is not None:
+                parts = [getattr(batch, name) for batch in batches]
+                joined[name] = cls.concatenate(parts) if isinstance(first, Batch) else _join(parts)
+        return cls(**joined)
+
+
+def _join(parts: list[Tensor]) -> Tensor:
+    """Rows end to end. Candidate lists differ in length, and are padded to the longest."""
+    if parts[0].dim() > 1:
+        width = max(part.shape[1] for part in parts)
+        pad = torch.nn.functional.pad
+        parts = [
+            part
+            if part.shape[1] == width
+            else pad(part, (0, 0) * (part.dim() - 2) + (0, width - part.shape[1]))
+            for part in parts
+        ]
+    return torch.cat(parts)

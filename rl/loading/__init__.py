@@ -1,0 +1,1 @@
+"""Datasets into batches, through Petastorm."""

@@ -1,0 +1,115 @@
+"""Endless shuffled batches. The sequence depends on the rows and the seed alone, and can be resumed."""
+
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from timeloom.pipeline.errors import DataError
+from timeloom.rl.batch import Batch
+from timeloom.rl.loading.bridge import read_row_groups
+from timeloom.rl.loading.parquet_files import ParquetFiles
+
+_CHUNK_BYTES = 4 * 2**20
+_COPIES = 3
+"""A pool is in memory this many times over while its row groups are joined and the next ones decoded."""
+
+
+class ShuffledBatches:
+    """Each epoch visits every row once; a batch may straddle two epochs, so all are full.
+
+    Rows that fit in `memory_bytes` stay resident on `device`. Otherwise Petastorm shuffles the row groups,
+    and the rows are shuffled within pools of as many groups as fit. `decode` may leave rows out. `finish` is
+    applied to many batches at once, just before they are cut apart.
+    """
+
+    def __init__(
+        self,
+        files: ParquetFiles,
+        columns: Sequence[str],
+        decode: Callable[[pa.Table, int], Batch],
+        *,
+        batch_size: int,
+        seed: int,
+        memory_bytes: int = 2**31,
+        threads: int = 2,
+        device: torch.device | str = "cpu",
+        finish: Callable[[Batch], Batch] = lambda batch: batch,
+        rows_done: int = 0,
+    ) -> None:
+        self._read = lambda order: read_row_groups(files, columns, decode, seed=order, threads=threads)
+        self._batch_size, self._seed, self._device, self._finish = batch_size, seed, device, finish
+        self._pool_bytes = memory_bytes // _COPIES
+        self._resident = self._load_if_small() if 4 * files.values(columns) <= self._pool_bytes else None
+        self._batches = self._cut(self._chunks(rows_done))
+
+    def __iter__(self) -> Iterator[Batch]:
+        return self._batches
+
+    def close(self) -> None:
+        self._batches.close()
+
+    def _load_if_small(self) -> Batch | None:
+        with closing(self._pools(None)) as pools:
+            first = next(pools, None)
+            return first if next(pools, None) is None else None
+
+    def _pools(self, order: int | None) -> Generator[Batch]:
+        waiting: list[Batch] = []
+        size = 0
+        with closing(self._read(order)) as groups:
+            for group in filter(len, groups):
+                if waiting and size + _bytes(group) > self._pool_bytes:
+                    yield self._drain(waiting)
+                    size = 0
+                waiting.append(group)
+                size += _bytes(group)
+        if waiting:
+            yield self._drain(waiting)
+
+    def _drain(self, groups: list[Batch]) -> Batch:
+        pool = Batch.concatenate(groups).map(lambda column: column.to(self._device))
+        groups.clear()
+        return pool
+
+    def _chunks(self, skip: int) -> Generator[Batch]:
+        """The rows of epoch after epoch, less the first `skip`."""
+        epoch = 0
+        while True:
+            random = np.random.default_rng([self._seed, epoch])
+            order = int(random.integers(2**31))
+            pools = self._pools(order) if self._resident is None else (pool for pool in [self._resident])
+            rows = 0
+            with closing(pools):
+                for pool in pools:
+                    shuffled = torch.from_numpy(random.permutation(len(pool))[skip:]).to(self._device)
+                    rows, skip = rows + len(pool), max(0, skip - len(pool))
+                    chunk_rows = max(self._batch_size, _CHUNK_BYTES * len(pool) // _bytes(pool))
+                    for start in range(0, len(shuffled), chunk_rows):
+                        yield self._finish(pool[shuffled[start : start + chunk_rows]])
+                    del pool  # Frees it before the next one is built.
+            if rows == 0:
+                raise DataError("there is no row to learn from: none is terminal or has a next step")
+            epoch, skip = epoch + 1 + skip // rows, skip % rows
+
+    def _cut(self, chunks: Generator[Batch]) -> Generator[Batch]:
+        size, partial = self._batch_size, list[Batch]()
+        with closing(chunks):
+            for chunk in chunks:
+                start = 0
+                if partial:
+                    start = size - sum(map(len, partial))
+                    partial.append(chunk[:start])
+                    if start > len(chunk):
+                        continue
+                    yield Batch.concatenate(partial)
+                while start + size <= len(chunk):
+                    yield chunk[start : start + size]
+                    start += size
+                partial = [chunk[start:]] if start < len(chunk) else []
+
+
+def _bytes(batch: Batch) -> int:
+    return sum(column.nbytes for column in batch.tensors())

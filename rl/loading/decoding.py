@@ -1,0 +1,159 @@
+"""A row group's Arrow columns into a `Batch`, without a Python loop over rows."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from timeloom.pipeline.dataset import NO_ACTION, Layout, dataset_schema
+from timeloom.pipeline.errors import DataError
+from timeloom.pipeline.features.feature import Feature
+from timeloom.pipeline.features.id_slots import append_id_slots
+from timeloom.rl.batch import Batch
+
+_SITUATION = ("state", "action", "allowed", "candidates", "id_counts", "ids", "id_scores")
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """Reads a dataset with this `layout` into raw batches whose states hold `features`, a model's own."""
+
+    layout: Layout
+    features: tuple[Feature, ...]
+    gamma: float
+    time_unit: float | None = None
+    windows: bool = False
+    """Take the dataset's multi-step windows in place of single steps."""
+
+    @property
+    def columns(self) -> list[str]:
+        step = ["window_rewards", "window_time_diffs"] if self.windows else ["reward", "time_diff"]
+        wanted = [
+            *_SITUATION,
+            *(f"{self._prefix}next_{name}" for name in _SITUATION),
+            *(self._prefix + name for name in ("terminal", "has_next")),
+            *step,
+            "action_probability",
+            "metrics",
+        ]
+        return [name for name in dataset_schema(self.layout).names if name in wanted]
+
+    def decode(self, table: pa.Table) -> Batch:
+        reward, discount = self._rewards(table)
+        following = f"{self._prefix}next_"
+        allowed, candidates = self._choices(table, "")
+        next_allowed, next_candidates = self._choices(table, following)
+        metrics = matrix(table, "metrics", len(self.layout.metrics)) if self.layout.metrics else None
+        return Batch(
+            state=self._state(table, ""),
+            action=self._action(table, "action"),
+            reward=_floats(reward),
+            discount=_floats(discount * vector(table, f"{self._prefix}has_next")),
+            next_state=self._state(table, following),
+            next_action=self._action(table, f"{following}action"),
+            allowed=allowed,
+            next_allowed=next_allowed,
+            candidates=candidates,
+            next_candidates=next_candidates,
+            action_probability=_floats(vector(table, "action_probability")),
+            metrics=None if metrics is None else _floats(metrics),
+        )
+
+    def has_target(self, table: pa.Table, needs_next_action: bool = False) -> Tensor:
+        """Which rows have a temporal-difference target: those that end, or whose successor is known."""
+        known = vector(table, f"{self._prefix}has_next")
+        if needs_next_action:
+            column = f"{self._prefix}next_action"
+            if self.layout.actions.kind == "discrete":
+                known = known & (vector(table, column) != NO_ACTION)
+            else:
+                known = known & ~np.isnan(matrix(table, column, len(self.layout.actions.features))[:, 0])
+        return torch.from_numpy(known | vector(table, f"{self._prefix}terminal"))
+
+    @property
+    def _prefix(self) -> str:
+        return "window_" if self.windows else ""
+
+    def _rewards(self, table: pa.Table) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        if not self.windows:
+            return vector(table, "reward"), step_discounts(
+                vector(table, "time_diff"), self.gamma, self.time_unit
+            )
+        rewards, inside = _padded(table, "window_rewards", 1)
+        gaps, _ = _padded(table, "window_time_diffs", 1)
+        steps = np.where(inside, step_discounts(gaps[..., 0], self.gamma, self.time_unit), 1.0)
+        after = np.cumprod(steps, axis=1)
+        return rewards[:, 0, 0] + (rewards[:, 1:, 0] * after[:, :-1]).sum(axis=1), after[:, -1]
+
+    def _state(self, table: pa.Table, prefix: str) -> Tensor:
+        stored = [feature.id for feature in self.layout.features if not feature.is_list]
+        wanted = [feature.id for feature in self.features if not feature.is_list]
+        state = matrix(table, f"{prefix}state", len(stored))
+        if wanted != stored:
+            position = {feature: index for index, feature in enumerate(stored)}
+            state = state[:, [position[feature] for feature in wanted]]
+        if lists := sum(feature.is_list for feature in self.features):
+            ids, scores = (_flat(table, prefix + name)[0] for name in ("ids", "id_scores"))
+            state = append_id_slots(
+                state, matrix(table, f"{prefix}id_counts", lists), ids, scores, self.features
+            )
+        return _floats(state)
+
+    def _action(self, table: pa.Table, column: str) -> Tensor:
+        if self.layout.actions.kind == "discrete":
+            return torch.from_numpy(np.maximum(vector(table, column), 0).astype(np.int64))
+        return _floats(np.nan_to_num(matrix(table, column, len(self.layout.actions.features))))
+
+    def _choices(self, table: pa.Table, prefix: str) -> tuple[Tensor | None, Tensor | None]:
+        actions = self.layout.actions
+        if actions.kind == "parametric":
+            candidates, allowed = _padded(table, f"{prefix}candidates", len(actions.features))
+            allowed[:, 0] = True  # Where nothing follows the list may be empty, and the discount is 0.
+            return torch.from_numpy(allowed), _floats(np.nan_to_num(candidates))
+        if self.layout.masked:
+            return torch.tensor(matrix(table, f"{prefix}allowed", len(actions.names))), None
+        return None, None
+
+
+def step_discounts(time_diff: NDArray[Any], gamma: float, time_unit: float | None) -> NDArray[np.float64]:
+    """Gamma per decision, or gamma^(time_diff / time_unit)."""
+    if time_unit is None:
+        return np.full(time_diff.shape, gamma, dtype=np.float64)
+    return np.power(gamma, time_diff / time_unit, dtype=np.float64)
+
+
+def vector(table: pa.Table, column: str) -> NDArray[Any]:
+    values: NDArray[Any] = table[column].combine_chunks().to_numpy(zero_copy_only=False)
+    return values
+
+
+def matrix(table: pa.Table, column: str, width: int) -> NDArray[Any]:
+    """A column of equally long lists, as a view of its flat buffer."""
+    values, lengths = _flat(table, column)
+    if (lengths != width).any():
+        raise DataError(f'the dataset is damaged: a row of "{column}" does not have {width} values')
+    return values.reshape(table.num_rows, width)
+
+
+def _flat(table: pa.Table, column: str) -> tuple[NDArray[Any], NDArray[np.int32]]:
+    lists = table[column].combine_chunks()
+    return lists.flatten().to_numpy(zero_copy_only=False), pc.list_value_length(lists).to_numpy(False)
+
+
+def _padded(table: pa.Table, column: str, width: int) -> tuple[NDArray[Any], NDArray[np.bool_]]:
+    """Lists of `width`-long items as [rows, longest, width], and which places hold an item."""
+    values, lengths = _flat(table, column)
+    counts = lengths // width
+    inside = np.arange(counts.max(initial=1)) < counts[:, None]
+    padded = np.zeros((*inside.shape, width), dtype=values.dtype)
+    padded[inside] = values.reshape(-1, width)
+    return padded, inside
+
+
+def _floats(values: NDArray[Any]) -> Tensor:
+    return torch.from_numpy(np.array(values, dtype=np.float32, order="C"))

@@ -1,0 +1,66 @@
+"""The Parquet files of one part of a dataset. A file that is not what the manifest says is named."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from timeloom.pipeline.dataset import Dataset, Split
+from timeloom.pipeline.errors import DataError, listing
+from timeloom.pipeline.storage import Location
+
+
+class ParquetFiles:
+    def __init__(self, dataset: Dataset, split: Split) -> None:
+        self._files = {file.path: file for file in dataset.files(split)}
+        with ThreadPoolExecutor(8) as pool:
+            footers = pool.map(lambda file: _read(file, pq.read_metadata), self._files.values())
+            self._footers = dict(zip(self._files, footers, strict=True))
+        self.paths = [path for path, footer in self._footers.items() if footer.num_rows]
+        self._first_rows: dict[tuple[str, int], int] = {}
+        self.rows = 0
+        for path in self.paths:
+            for group in range(self.footer(path).num_row_groups):
+                self._first_rows[path, group] = self.rows
+                self.rows += self.footer(path).row_group(group).num_rows
+        if self.rows != (expected := dataset.manifest.splits[split].rows):
+            raise DataError(f"{dataset.folder / split} has {self.rows:,} rows, and should have {expected:,}")
+
+    def footer(self, path: str) -> pq.FileMetaData:
+        return self._footers[path]
+
+    def first_row(self, path: str, group: int) -> int:
+        """How many rows come before this row group, with the files in name order."""
+        return self._first_rows[path, group]
+
+    def values(self, columns: Sequence[str]) -> int:
+        """How many numbers these columns hold in all."""
+        groups = (self.footer(path).row_group(group) for path, group in self._first_rows)
+        chunks = (group.column(index) for group in groups for index in range(group.num_columns))
+        return sum(chunk.num_values for chunk in chunks if chunk.path_in_schema.partition(".")[0] in columns)
+
+    def read(self, path: str, group: int, columns: Sequence[str]) -> pa.Table:
+        def row_group(stream: Any) -> pa.Table:
+            file = pq.ParquetFile(stream, metadata=self.footer(path), page_checksum_verification=True)
+            return file.read_row_group(group, columns=list(columns), use_threads=False)
+
+        table = _read(self._files[path], row_group)
+        if absent := [name for name in columns if name not in table.column_names]:
+            raise DataError(f"{self._files[path]} is damaged: it has no column {listing(absent)}")
+        return table
+
+
+def _read(file: Location, read: Callable[[Any], Any]) -> Any:
+    def request() -> Any:
+        with pa.OSFile(file.path) if file.is_local else file.fs.open(file.path, "rb") as stream:
+            try:
+                return read(stream)
+            except (pa.ArrowException, OSError) as error:
+                if isinstance(error, OSError) and (error.errno or type(error) is not OSError):
+                    raise  # The storage failed. Arrow reports a corrupt page as a bare OSError.
+                reason = str(error).strip().splitlines()[0]
+                raise DataError(f"{file} is damaged ({reason}). Copy or prepare the dataset again.") from None
+
+    return file.ask("read", request)

@@ -1,0 +1,1 @@
+"""The networks that algorithms and evaluation are built from."""

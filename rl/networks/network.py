@@ -1,0 +1,87 @@
+"""Networks over a task's normalised states and actions."""
+
+import copy
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from timeloom.rl.networks.layers import Convolutions, Dueling, mlp, users_module
+from timeloom.rl.preprocessing import Preprocessor
+from timeloom.rl.settings import NetworkSettings
+from timeloom.rl.task import Task
+
+ModuleT = TypeVar("ModuleT", bound=nn.Module)
+
+
+class Network(nn.Module):
+    """From a state, and an action vector if `with_action`, to `outputs` numbers.
+
+    With `dueling_atoms`, the outputs are that many numbers for each discrete action, and may be dueling.
+    """
+
+    def __init__(
+        self,
+        task: Task,
+        settings: NetworkSettings,
+        outputs: int,
+        *,
+        with_action: bool = False,
+        dueling_atoms: int | None = None,
+    ) -> None:
+        super().__init__()
+        self.preprocessor = Preprocessor(task.features)
+        self.convolutions = Convolutions(task.image_shape, settings) if task.image_shape else None
+        inputs = (self.convolutions or self.preprocessor).width
+        if with_action:
+            inputs += Preprocessor(task.actions.features).width
+        self.body: nn.Module
+        if settings.module:
+            self.body = users_module(settings.module, inputs, outputs, settings)
+        elif settings.dueling and dueling_atoms:
+            self.body = Dueling(inputs, outputs // dueling_atoms, dueling_atoms, settings)
+        else:
+            self.body = mlp(inputs, settings.hidden, outputs, settings)
+
+    def forward(self, state: Tensor, action: Tensor | None = None) -> Tensor:
+        """[rows, outputs]; for `action` of [rows, candidates, features], [rows, candidates, outputs]."""
+        inputs = self.preprocessor.embed(state)
+        if self.convolutions:
+            inputs = self.convolutions(inputs)
+        outputs: Tensor
+        if action is None or action.dim() == 2:
+            outputs = self.body(inputs if action is None else torch.cat([inputs, action], dim=-1))
+        else:
+            pairs = torch.cat([inputs.unsqueeze(1).expand(-1, action.shape[1], -1), action], dim=-1)
+            outputs = self.body(pairs.flatten(0, 1)).unflatten(0, (-1, action.shape[1]))
+        return outputs
+
+
+class Critics(nn.Module):
+    """One or two independent Q-networks over action vectors, or over all discrete actions at once."""
+
+    def __init__(self, task: Task, settings: NetworkSettings, twin: bool) -> None:
+        super().__init__()
+        self.each = nn.ModuleList(
+            q_network(task, settings) if task.actions.names else Network(task, settings, 1, with_action=True)
+            for _ in range(1 + twin)
+        )
+
+    def forward(self, state: Tensor, action: Tensor | None = None) -> Tensor:
+        """[critics, rows], or [critics, rows, actions] without an action or with several."""
+        values = torch.stack([critic(state, action) for critic in self.each])
+        return values if action is None else values.squeeze(-1)
+
+    def first(self, state: Tensor, action: Tensor) -> Tensor:
+        values: Tensor = self.each[0](state, action)
+        return values.squeeze(-1)
+
+
+def q_network(task: Task, settings: NetworkSettings, atoms: int = 1) -> Network:
+    """`atoms` numbers for each discrete action, as [rows, actions * atoms]."""
+    return Network(task, settings, len(task.actions.names) * atoms, dueling_atoms=atoms)
+
+
+def frozen_copy(network: ModuleT) -> ModuleT:
+    """A target network."""
+    return copy.deepcopy(network).requires_grad_(False)
