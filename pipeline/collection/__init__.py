@@ -1,0 +1,1 @@
+"""Running simulators: timelines, returns and replay buffers from any Gym environment."""

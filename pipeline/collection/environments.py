@@ -1,0 +1,132 @@
+"""From an id, `module:Name`, a factory or an instance to a way of building the environment."""
+
+import importlib
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import gymnasium
+from gymnasium.envs.registration import EnvSpec, load_env_creator
+
+from timeloom.pipeline.collection.legacy import LegacyEnv, layers
+from timeloom.pipeline.errors import TimeloomError, UsageError, did_you_mean
+
+Env = gymnasium.Env[Any, Any]
+EnvLike = str | Env | Callable[..., Any] | Any
+"""An id, `module:Name`, a function or class that builds an environment, or an environment of either Gym."""
+
+_PACKAGES = {"MiniGrid-": "minigrid", "BabyAI-": "minigrid", "ALE/": "ale_py"}  # They register on import.
+
+
+@dataclass(frozen=True)
+class Recipe:
+    name: str
+    factory: Callable[[], Any]
+    time_limit: int | None = None
+    """The registered limit. `build` leaves it to the caller, who may then choose another."""
+    vector_factory: Callable[..., Any] | None = None
+    """Builds the native vector form from `num_envs` and `max_episode_steps`."""
+    is_borrowed: bool = False
+    """The caller's own instance: there is only one, and it stays open."""
+
+    def build(self) -> Env:
+        with blaming(f"cannot build {self.name}", UsageError):
+            env = self.factory()
+        if isinstance(env, gymnasium.Env):
+            return env
+        if not _is_environment(env) or hasattr(env, "num_envs"):
+            raise UsageError(
+                f"{self.name} gave a {type(env).__name__}, which is not a single Gym environment"
+            )
+        return LegacyEnv(env)
+
+
+@contextmanager
+def blaming(culprit: str, kind: type[TimeloomError]) -> Iterator[None]:
+    """Turn a failure in the user's own code into an error that says whose it is."""
+    try:
+        yield
+    except TimeloomError:
+        raise
+    except Exception as error:
+        raise kind(f"{culprit}: {type(error).__name__}: {error}") from error
+
+
+def find_recipe(env: EnvLike, arguments: Mapping[str, Any]) -> Recipe:
+    if isinstance(env, str):
+        return _named(env, arguments)
+    if isinstance(env, EnvSpec):
+        return _registered(env.id, env, arguments)
+    if _is_environment(env):
+        if arguments:
+            raise UsageError("env_args cannot reach an environment that is already built")
+        name = getattr(getattr(env, "spec", None), "id", type(getattr(env, "unwrapped", env)).__name__)
+        return Recipe(name, lambda: env, is_borrowed=True)
+    if callable(env):
+        return Recipe(getattr(env, "__name__", "the environment"), partial(env, **arguments))
+    raise UsageError(f"an environment is an id, module:Name, a factory or an instance, not {env!r}")
+
+
+def built_in_limit(env: Env) -> int | None:
+    """The time limit that a built environment enforces itself, where it shows one."""
+    limits = [vars(layer).get("_max_episode_steps") for layer in layers(env)]
+    if any(kind.__name__ == "MiniGridEnv" for kind in type(env.unwrapped).__mro__):
+        limits.append(env.get_wrapper_attr("max_steps"))
+    return min((limit for limit in limits if isinstance(limit, int) and limit > 0), default=None)
+
+
+def _is_environment(env: Any) -> bool:
+    needs = ("reset", "step", "observation_space", "action_space")
+    return not isinstance(env, type) and all(hasattr(env, name) for name in needs)
+
+
+def _named(text: str, arguments: Mapping[str, Any]) -> Recipe:
+    module_name, _, name = text.rpartition(":")
+    package = module_name or next((to for start, to in _PACKAGES.items() if name.startswith(start)), None)
+    module = _import(package, text) if package else None
+    if module_name and callable(factory := getattr(module, name, None)):
+        return Recipe(text, partial(factory, **arguments))
+    registry: dict[str, Any] = dict(gymnasium.registry)
+    if module_name and "gym" in sys.modules:
+        legacy = dict(sys.modules["gym"].envs.registry)
+        registry = legacy if module_name == "gym" else legacy | registry
+    versions = [spec for spec in registry.values() if spec.id.rpartition("-v")[0] == name]
+    spec = registry.get(name) or max(versions, key=lambda spec: spec.version or 0, default=None)
+    if spec is None:
+        classes = [key for key, value in vars(module).items() if isinstance(value, type)] if module else []
+        raise UsageError(f'unknown environment "{text}". {did_you_mean(name, [*registry, *classes])}')
+    return _registered(text if module_name else spec.id, spec, arguments)
+
+
+def _registered(name: str, spec: Any, arguments: Mapping[str, Any]) -> Recipe:
+    arguments = dict(arguments)
+    limit = arguments.pop("max_episode_steps", spec.max_episode_steps)
+    if limit is not None and (not isinstance(limit, int) or limit < 1):
+        raise UsageError(f"max_episode_steps of {name} must be a whole number, 1 or more (got {limit!r})")
+    if not isinstance(spec, EnvSpec):  # The wrappers that gym.make adds fail on a step of four values.
+        return Recipe(name, partial(_call_entry_point, spec.entry_point, spec.kwargs | arguments), limit)
+    factory = partial(gymnasium.make, spec, max_episode_steps=-1, disable_env_checker=True, **arguments)
+    has_vector_form = spec.vector_entry_point is not None and not spec.additional_wrappers
+    return Recipe(
+        name, factory, limit, partial(gymnasium.make_vec, spec, **arguments) if has_vector_form else None
+    )
+
+
+def _call_entry_point(entry_point: Any, arguments: Mapping[str, Any]) -> Any:
+    return (entry_point if callable(entry_point) else load_env_creator(entry_point))(**arguments)
+
+
+def _import(module: str, env: str) -> ModuleType:
+    """Import an installed module, or else one in the working folder, as `python -m` would find it."""
+    folder = str(Path.cwd())
+    sys.path.append(folder)
+    try:
+        with blaming(f'cannot import "{module}" for the environment {env}', UsageError):
+            return importlib.import_module(module)
+    finally:
+        del sys.path[len(sys.path) - 1 - sys.path[::-1].index(folder)]

@@ -1,0 +1,1 @@
+"""Replay buffers: columns in a ring, sampled as NumPy batches."""

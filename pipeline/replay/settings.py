@@ -1,0 +1,46 @@
+"""What a user chooses about a replay buffer."""
+
+from typing import Annotated, Self
+
+from pydantic import Field, model_validator
+
+from timeloom.pipeline.settings import Fraction, Seed, Settings
+
+MAX_WINDOW = 1_000
+Window = Annotated[int, Field(ge=1, le=MAX_WINDOW)]
+
+
+class ReplaySettings(Settings):
+    capacity: Annotated[int, Field(ge=1, le=2**32)] | None = 10_000
+    """How many rows it holds before the oldest give way. None: it grows."""
+    multi_steps: Window = 1
+    """The n of n-step returns."""
+    gamma: Fraction = 0.99
+    """The discount for one step."""
+    stack: Window = 1
+    """How many of the latest frames make a state."""
+    stack_everything: bool = False
+    """Stack every dense field as `state` is stacked, and the rewards in place of summing them."""
+    timeline_format: bool = False
+    """Give `reward` and the `next_` fields for each step of the window, in place of the sum and the last."""
+    keep_float64: bool = False
+    """Store 64-bit floats as they are, and not as 32-bit."""
+    seed: Seed = 0
+    """Decides which rows are sampled."""
+
+    @model_validator(mode="after")
+    def _fit_together(self) -> Self:
+        if self.capacity is not None and self.capacity < self.multi_steps + self.stack:
+            raise ValueError(
+                f"capacity must be at least multi_steps + stack = {self.multi_steps + self.stack}"
+            )
+        if self.stack_everything and self.timeline_format:
+            raise ValueError("stack_everything and timeline_format each decide the rewards: choose one")
+        return self
+
+
+class PrioritizedSettings(ReplaySettings):
+    alpha: Fraction = 0.6
+    """A row is drawn in proportion to its priority to this power."""
+    beta: Fraction = 0.4
+    """The power of the importance weights: 1 undoes the whole bias of drawing by priority."""
