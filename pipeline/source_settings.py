@@ -34,7 +34,7 @@ class SourceSettings(Settings):
     action_kind: ActionKind | None = None
     """By default, told from the actions and their candidates."""
     format: str | None = None
-    """`parquet`, `orc`, `json`, `csv`, or any other format that Spark has. By default, told from the files."""
+    """`parquet`, `orc`, `json`, `csv`, or any other format of Spark. By default, told from the files."""
     options: dict[str, str] = {}
     """Options for Spark's reader, such as `{sep: "|"}`. They win over what is detected."""
     decimal_mark: DecimalMark | None = None

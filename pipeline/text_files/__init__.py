@@ -1,0 +1,1 @@
+"""Text files as people save them. Nothing here needs Spark."""
