@@ -19,6 +19,8 @@ from timeloom.pipeline.errors import DataError, TimeloomError, UsageError, listi
 from timeloom.pipeline.storage import Location, PathLike
 
 MAX_MANIFEST_BYTES = 256 * 2**20
+QUARANTINE = "_quarantine"
+"""Holds rows that were set aside. The underscore keeps Spark and Arrow from reading them with the rest."""
 
 _STAGING = "_staging-"
 _JOURNAL = "_journal.json"
@@ -204,4 +206,4 @@ def _is_inside(name: object) -> bool:
 
 
 def _is_hidden(name: str) -> bool:
-    return any(part.startswith(("_", ".")) for part in name.split("/"))
+    return any(part.startswith(("_", ".")) for part in name.removeprefix(f"{QUARANTINE}/").split("/"))
