@@ -25,7 +25,7 @@ _FLOAT32 = torch.finfo(torch.float32)
 
 
 class Preprocessor(nn.Module):
-    """From raw float32 [..., `raw_width`] to [..., `width`]. NaN and infinity are missing, and give 0.
+    """From raw [..., `raw_width`] to float32 [..., `width`]. NaN and infinity are missing, and give 0.
 
     The output has the dense features grouped by type, in their given order within a type, and then the
     embedding of each list feature.
@@ -52,6 +52,7 @@ class Preprocessor(nn.Module):
         """The part without parameters, giving [..., `transformed_width`]. Id slots pass through."""
         if raw.shape[-1] != self.raw_width:
             raise ValueError(f"expected {self.raw_width} raw features in a row, got {raw.shape[-1]}")
+        raw = raw.float()
         parts: list[Tensor] = [group(raw) for group in self.groups]
         if self.bags or not parts:
             parts.append(raw[..., self._dense_count :])
@@ -61,7 +62,7 @@ class Preprocessor(nn.Module):
         """Replace the id slots by their embeddings. Without list features this is the identity."""
         if not self.bags:
             return transformed
-        dense, *slots = transformed.split(self._parts, -1)
+        dense, *slots = torch.split(transformed, self._parts, -1)
         return torch.cat([dense, *(bag(own) for bag, own in zip(self.bags, slots, strict=True))], -1)
 
 

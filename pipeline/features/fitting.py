@@ -44,7 +44,7 @@ def non_normality(values: Values) -> float:
 
 
 def distinct(values: Values) -> Values:
-    return values[np.append(True, values[1:] != values[:-1])]
+    return np.compress(np.append(True, values[1:] != values[:-1]), values)
 
 
 def quantile_boundaries(values: Values, parts: int) -> tuple[float, ...]:

@@ -59,11 +59,11 @@ def _slots(
     lengths = np.bincount(row, minlength=rows)
     position = np.arange(len(row)) - (lengths.cumsum() - lengths)[row]
     kept = position < feature.list_length
+    if has_scores:  # A map has no order to go by.
+        order = np.lexsort((ids, -np.abs(scores), row))
+        ids, scores = ids[order], scores[order]
     if not kept.all():
         _warn_once(feature.name, feature.list_length, has_scores)
-        if has_scores:  # A map has no order to go by.
-            order = np.lexsort((ids, -np.abs(scores), row))
-            ids, scores = ids[order], scores[order]
     entries = [_embedding_rows(feature, ids), scores] if has_scores else [_embedding_rows(feature, ids)]
     blocks = np.full((len(entries), rows, feature.list_length), np.nan, np.float32)
     blocks[:, row[kept], position[kept]] = np.stack(entries)[:, kept]

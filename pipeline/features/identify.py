@@ -102,8 +102,8 @@ def check_overrides(
     _check_known("action_bounds", settings.action_bounds, action_names)
     if file := settings.reagent_file:
         _check_imported(file, settings.imported, names)
-        if left_out := [names[id] for id in sorted(names) if id not in settings.imported]:
-            log.warning("not in %s, so left out unless lists or overridden: %s", file, listing(left_out))
+        if left_out := [names[id] for id in sorted(names) if not settings.keeps(id, names[id])]:
+            log.warning("features not in %s are left out, unless they are lists: %s", file, listing(left_out))
     if file := settings.reagent_action_file:
         _check_imported(file, settings.imported_actions, action_names)
 

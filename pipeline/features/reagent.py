@@ -3,10 +3,9 @@
 import json
 import re
 from collections.abc import Sequence
-from typing import Annotated, Any, get_args
+from typing import Any, get_args
 
-from pydantic import BeforeValidator, Field, StrictFloat, ValidationError
-from scipy import special
+from pydantic import StrictFloat, ValidationError
 
 from timeloom.pipeline.artifacts import Record
 from timeloom.pipeline.errors import DataError, UsageError, did_you_mean, listing
@@ -26,22 +25,17 @@ _NEEDS = {
 }
 _SMALLEST_LAMBDA = 2e-6  # ReAgent refuses a power within 1e-6 of 0.
 
-Number = Annotated[StrictFloat | None, Field(default=None)]
-Numbers = Annotated[
-    list[StrictFloat] | None, BeforeValidator(lambda items: items or None), Field(default=None)
-]
-
 
 class _Entry(Record):
     feature_type: str
-    boxcox_lambda: Number
-    boxcox_shift: Number
-    mean: Number
-    stddev: Number
-    possible_values: Numbers
-    quantiles: Numbers
-    min_value: Number
-    max_value: Number
+    boxcox_lambda: StrictFloat | None = None
+    boxcox_shift: StrictFloat | None = None
+    mean: StrictFloat | None = None
+    stddev: StrictFloat | None = None
+    possible_values: list[StrictFloat] | None = None
+    quantiles: list[StrictFloat] | None = None
+    min_value: StrictFloat | None = None
+    max_value: StrictFloat | None = None
 
 
 def read_reagent_file(place: PathLike) -> dict[int, Feature]:
@@ -68,11 +62,11 @@ def reagent_json(features: Sequence[Feature]) -> str:
 def _read_entries(file: Location) -> dict[str, Any]:
     if not file.exists():
         raise UsageError(f"there is no normalisation file at {file}: the path does not exist")
-    with file.reporting("read"):
-        if file.fs.isdir(file.path):
-            raise UsageError(f"{file} is a folder, not a normalisation file")
-        if file.fs.size(file.path) > MAX_FILE_BYTES:
-            raise DataError(f"{file} is over {MAX_FILE_BYTES >> 20} MiB, the limit for a normalisation file")
+    info = file.ask("read", lambda: file.fs.info(file.path))
+    if info["type"] == "directory":
+        raise UsageError(f"{file} is a folder, not a normalisation file")
+    if (info["size"] or 0) > MAX_FILE_BYTES:
+        raise DataError(f"{file} is over {MAX_FILE_BYTES >> 20} MiB, the limit for a normalisation file")
     foreign = f"{file} is not a ReAgent normalisation file"
     try:
         content = json.loads(file.read(), object_pairs_hook=_without_repeats)
@@ -108,7 +102,7 @@ def _to_feature(id: int, entry: _Entry) -> Feature:
         unknown = entry.feature_type[:40]
         raise ValueError(f'there is no feature_type "{unknown}". {did_you_mean(unknown, _OUR_NAME)}')
     fields = {key: getattr(entry, key) for key in _NEEDS.get(kind, ())}
-    if absent := [key for key, value in fields.items() if value is None]:
+    if absent := [key for key, value in fields.items() if value in (None, [])]:
         raise ValueError(f"the type {entry.feature_type} needs {listing(absent)}")
     if kind == "enum":
         fields = {"codes": sorted(set(fields["possible_values"]))}
@@ -138,7 +132,7 @@ def _to_entry(feature: Feature) -> dict[str, Any]:
         entry |= {
             "boxcox_lambda": power,
             "boxcox_shift": feature.boxcox_shift,
-            "mean": stretch * feature.mean + float(special.boxcox(feature.boxcox_scale, power)),
+            "mean": stretch * feature.mean + (stretch - 1) / power,
             "stddev": stretch * feature.stddev,
         }
     return entry

@@ -63,6 +63,7 @@ def _has_inner_quantiles(values: Values, settings: FeatureSettings) -> bool:
 
 
 def _is_swamped(values: Values) -> bool:
-    """The middle 90% varies, but by less than a tenth of a standard deviation."""
+    """The middle 90% varies, but within 1% of the range and half a standard deviation."""
     tail = len(values) // 20
-    return bool(0 < values[-1 - tail] - values[tail] < 0.1 * values.std())
+    middle = values[-1 - tail] - values[tail]
+    return bool(0 < middle < (values[-1] - values[0]) / 100 and middle < values.std() / 2)

@@ -95,6 +95,11 @@ class FeatureSettings(Settings):
         return read_reagent_file(self.reagent_action_file) if self.reagent_action_file else {}
 
 
+class ReagentFileSettings(Settings):
+    actions: bool = False
+    """Write the features of the actions, instead of those of the state."""
+
+
 def chosen_for(id: int, name: str, choices: Mapping[str, T]) -> T | None:
     """What a setting says about one feature, by its name or else its id."""
     return choices.get(name, choices.get(str(id)))
