@@ -49,9 +49,7 @@ def identify_feature(
     if action == "continuous":
         fields |= _action_range(id, name, raw, settings, bounds, imported)
     elif imported:
-        fields |= imported.model_dump(exclude_unset=True, exclude={"id", "name"})
-        if imported.type != "continuous_action":
-            fields |= {"low": raw[0], "high": raw[-1]}
+        fields |= _adopted(name, raw, imported)
     else:
         fields |= _identified(name, raw, settings, override, is_text=bool(categories))
     if categories and fields["type"] != "enum":
@@ -66,6 +64,8 @@ def identify_list_feature(
     lengths, seen = np.asarray(counts, np.int64), np.asarray(ids, np.int64)
     if not len(seen) or not settings.keeps(id, name, is_list=True):
         return None
+    if name in settings.overrides and name != str(id):  # A bare id may mean a dense feature of that id.
+        raise UsageError(f'feature "{name}" holds lists of ids, so its type cannot be overridden')
     vocabulary, different = _commonest(seen, settings.max_ids, settings.min_id_count)
     length = settings.list_length or min(2 * int(lengths.max()), _LONGEST_BY_DEFAULT)
     reason = (
@@ -102,7 +102,8 @@ def check_overrides(
     _check_known("action_bounds", settings.action_bounds, action_names)
     if file := settings.reagent_file:
         _check_imported(file, settings.imported, names)
-        if left_out := [names[id] for id in sorted(names) if not settings.keeps(id, names[id])]:
+        others = sorted(names.keys() - settings.imported.keys())
+        if left_out := [names[id] for id in others if not settings.keeps(id, names[id])]:
             log.warning("features not in %s are left out, unless they are lists: %s", file, listing(left_out))
     if file := settings.reagent_action_file:
         _check_imported(file, settings.imported_actions, action_names)
@@ -131,6 +132,15 @@ def _usable(values: ArrayLike) -> Values:
     """Sorted, and without what a model sees as missing: anything that is not a finite float32."""
     numbers = np.asarray(values, np.float64)
     return np.sort(numbers[np.abs(numbers) <= np.finfo(np.float32).max]) + 0.0  # Adding turns -0 into 0.
+
+
+def _adopted(name: str, raw: Values, imported: Feature) -> dict[str, Any]:
+    """The transform that a file gives. The range stays the sample's, unless the transform depends on it."""
+    ours = {"id", "name"} if imported.type == "continuous_action" else {"id", "name", "low", "high"}
+    fields = imported.model_dump(exclude_unset=True, exclude=ours)
+    if imported.type == "enum" and not np.isin(raw, imported.codes).any():
+        fields["reason"] += _warned(name, "no sampled value is among the file's possible_values")
+    return fields
 
 
 def _identified(

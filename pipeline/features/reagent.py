@@ -90,7 +90,10 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def _unwrapped(entry: Any) -> dict[str, Any]:
     """An entry's fields. They may also stand as a plain object, which is easier to write by hand."""
-    fields = json.loads(entry, object_pairs_hook=_without_repeats) if isinstance(entry, str) else entry
+    try:
+        fields = json.loads(entry, object_pairs_hook=_without_repeats) if isinstance(entry, str) else entry
+    except json.JSONDecodeError as error:
+        raise ValueError(f"its string does not hold valid JSON ({error})") from None
     if not isinstance(fields, dict):
         raise ValueError("it must be a JSON object with a feature_type, or a string that holds one")
     return fields

@@ -223,3 +223,14 @@ def test_lists_over_the_limit_are_reported(caplog):
     assert (feature.type, feature.low, feature.high) == ("id_score_list", -2, 4)
     assert "1 sampled lists are cut to 2" in feature.reason
     assert "list_length" in caplog.text
+
+
+def test_a_list_cannot_be_overridden():
+    with pytest.raises(UsageError, match='"seen" holds lists'):
+        identify_list_feature(1, "seen", [1], [5], None, FeatureSettings(overrides={"seen": "enum"}))
+
+
+def test_imported_codes_that_match_nothing_are_reported(tmp_path):
+    (tmp_path / "n.json").write_text('{"7": {"feature_type": "ENUM", "possible_values": [1, 2]}}')
+    assert "no sampled value" in identify([3, 4], reagent_file=tmp_path / "n.json").reason
+    assert "no sampled value" not in identify([2, 4], reagent_file=tmp_path / "n.json").reason

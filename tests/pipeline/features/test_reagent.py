@@ -55,7 +55,7 @@ def test_encodings_and_a_power_of_zero_are_accepted(tmp_path, encoding):
         ('{"kind": "dataset"}', "keys must be feature ids, and it has 'kind'"),
         ('{"3": "{}", "3": "{}"}', "'3' stands twice"),
         ('{"3": 5}', "feature 3: it must be a JSON object"),
-        ('{"3": "{oops"}', "damaged at feature 3"),
+        ('{"3": "{oops"}', "feature 3: its string does not hold valid JSON"),
         (file_of(mean=0), "feature 3: feature_type"),
         (file_of(feature_type="BOX_COX"), 'Did you mean "BOXCOX"'),
         (file_of(feature_type="CONTINUOUS", mean=0), "needs stddev"),
