@@ -1,0 +1,74 @@
+"""95% intervals from a bootstrap over the units of the split."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import stdtrit
+
+from timeloom.rl.cpe.clock import Floats
+from timeloom.rl.cpe.episodes import Episodes
+from timeloom.rl.cpe.estimators import Statistic
+
+RESAMPLES = 1000
+_CELLS_AT_ONCE = 2_000_000
+
+
+def student_factor(samples: int) -> float:
+    """How many standard deviations, estimated from so many samples, reach the end of a 95% interval."""
+    return float(stdtrit(samples - 1, 0.975))
+
+
+@dataclass(frozen=True)
+class Sampled:
+    """An estimate, with what is known of its error."""
+
+    value: float
+    resamples: Floats
+    groups: int
+    margin: float = 0.0
+    """An error that resampling cannot show, such as a model's."""
+    least_below: float = 0.0
+    least_above: float = 0.0
+    """How far the interval reaches even if the resamples all agree."""
+
+    def __sub__(self, other: "Sampled") -> "Sampled":
+        """The paired difference. Both must come from the same `Bootstrap`."""
+        return Sampled(
+            self.value - other.value,
+            self.resamples - other.resamples,
+            self.groups,
+            float(np.hypot(self.margin, other.margin)),
+            max(self.least_below, other.least_above),
+            max(self.least_above, other.least_below),
+        )
+
+    @property
+    def stderr(self) -> float:
+        defined = self.resamples[np.isfinite(self.resamples)]
+        return float(defined.std()) if len(defined) and self.groups > 1 else np.nan
+
+    def interval(self) -> tuple[float, float]:
+        """On each side the wider of the percentile interval, which follows skew, and Student's."""
+        if not np.isfinite(self.value + self.stderr):
+            return np.nan, np.nan
+        low, high = np.quantile(self.resamples[np.isfinite(self.resamples)], [0.025, 0.975])
+        student = student_factor(self.groups) * self.stderr * np.sqrt(self.groups / (self.groups - 1))
+        below = np.hypot(max(self.value - low, student, self.least_below), self.margin)
+        above = np.hypot(max(high - self.value, student, self.least_above), self.margin)
+        return float(self.value - below), float(self.value + above)
+
+
+class Bootstrap:
+    """One set of resamples for every statistic of a report, so that their differences are paired."""
+
+    def __init__(self, episodes: Episodes, seed: int) -> None:
+        self._groups = groups = episodes.groups
+        resamples = RESAMPLES if groups > 1 else 0
+        drawn = np.random.default_rng(seed).multinomial(groups, np.full(groups, 1 / groups), resamples)
+        counts = np.vstack([np.ones(groups), drawn])
+        at_once = max(1, _CELLS_AT_ONCE // int(episodes.lengths.max()))
+        self._counts = np.split(counts, range(at_once, len(counts), at_once))
+
+    def __call__(self, statistic: Statistic) -> Sampled:
+        values = np.concatenate([statistic(counts) for counts in self._counts])
+        return Sampled(float(values[0]), values[1:], self._groups)

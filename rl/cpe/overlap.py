@@ -1,0 +1,106 @@
+"""How well the log covers what the target policy would do."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from timeloom.rl.cpe.clock import Floats
+from timeloom.rl.cpe.episodes import Episodes
+from timeloom.rl.cpe.estimators import episode_mean, ratios, relative, row_mean
+from timeloom.rl.cpe.intervals import Bootstrap, Sampled
+
+MIN_EFFECTIVE_UNITS = 30
+MAX_UNSUPPORTED_EPISODES = 0.01
+_WEIGHT_TOLERANCE = 0.02
+_WEIGHT_STDERRS = 3.5
+_CERTAIN = 1 - 1e-9
+
+
+@dataclass(frozen=True)
+class Weights:
+    """The importance weights of whole episodes, or of single steps."""
+
+    mean: Sampled
+    largest: float
+    effective_size: float
+    effective_units: float
+    """The effective size once the weights of each unit are added up."""
+
+    @property
+    def is_off(self) -> bool:
+        """True probabilities, from a logger that can do all that the target does, give a mean of 1."""
+        allowed = np.fmax(_WEIGHT_TOLERANCE, _WEIGHT_STDERRS * self.mean.stderr)
+        return not abs(self.mean.value - 1) <= allowed
+
+    @property
+    def doubt(self) -> str | None:
+        if self.effective_units < MIN_EFFECTIVE_UNITS - 1e-6:
+            return (
+                f"too little of the log follows the policy: it is worth {self.effective_units:.1f} "
+                f"independent samples, and {MIN_EFFECTIVE_UNITS} are needed"
+            )
+        return _off(self) if self.is_off else None
+
+
+@dataclass(frozen=True)
+class Overlap:
+    episode_weights: Weights | None
+    step_weights: Weights | None
+    unsupported_mass: float | None
+    """The target's probability, at an average row, of an action that the logger does not take there."""
+    unsupported_episodes: float | None
+    """Its probability of such an action anywhere along an average logged episode."""
+
+    @property
+    def doubt(self) -> str | None:
+        """Why no estimate of the target's value can be trusted, whether it is weighted or from a model."""
+        if self.unsupported_episodes is None:
+            return "nothing shows that the log holds actions like the policy's"
+        if self.unsupported_episodes > MAX_UNSUPPORTED_EPISODES:
+            return (
+                f"in {self.unsupported_episodes:.1%} of the episodes the policy would take an action "
+                "that the logger does not take there"
+            )
+        steps = self.step_weights
+        return _off(steps) if steps and steps.is_off and steps.mean.value < 1 else None
+
+
+def measure_overlap(episodes: Episodes, bootstrap: Bootstrap) -> Overlap:
+    whole = steps = mass = anywhere = None
+    if episodes.log_ratio is not None:
+        final = episodes.log_weight[episodes.last]
+        whole = _weights(final, relative(final), bootstrap(episode_mean(episodes, np.exp(final))), episodes)
+        by_episode = episodes.total(relative(episodes.log_ratio))
+        mean_ratio = bootstrap(row_mean(episodes, ratios(episodes)))
+        steps = _weights(episodes.log_ratio, by_episode, mean_ratio, episodes)
+    if episodes.unsupported is not None:
+        mass = float(episodes.unsupported.mean())
+        anywhere = float(1 - np.multiply.reduceat(1 - episodes.unsupported, episodes.first).mean())
+    return Overlap(whole, steps, mass, anywhere)
+
+
+def log_ratios(logged: Floats, target: Floats) -> Floats:
+    with np.errstate(divide="ignore"):
+        return np.asarray(np.log(target) - np.log(logged))
+
+
+def surely_unsupported(logged: Floats, target: Floats) -> Floats:
+    """What the probabilities of the logged action prove alone: a certain logger takes no other action."""
+    return np.where(logged >= _CERTAIN, 1 - target, 0)
+
+
+def effective_size(weights: Floats) -> float:
+    return float(weights.sum() ** 2 / np.square(weights).sum()) if weights.any() else 0.0
+
+
+def _weights(log_weights: Floats, by_episode: Floats, mean: Sampled, episodes: Episodes) -> Weights:
+    by_unit = np.bincount(episodes.unit, by_episode).astype(np.float64)
+    largest = float(np.exp(log_weights.max()))
+    return Weights(mean, largest, effective_size(relative(log_weights)), effective_size(by_unit))
+
+
+def _off(weights: Weights) -> str:
+    return (
+        f"the mean importance weight is {weights.mean.value:.3g}, not 1: the policy does what the log "
+        "seldom or never shows, or the logged probabilities are wrong"
+    )

@@ -1,0 +1,153 @@
+"""The report: its stored form, and how scores become one."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+
+from timeloom.pipeline.artifacts import Manifest, Record, drafting
+from timeloom.pipeline.storage import PathLike
+from timeloom.rl.cpe.episodes import Episodes, Scores
+from timeloom.rl.cpe.intervals import Bootstrap
+from timeloom.rl.cpe.overlap import Overlap, measure_overlap
+from timeloom.rl.cpe.reliability import Judged, judge_estimates, omitted_estimators
+from timeloom.rl.cpe.settings import ReportSettings
+from timeloom.rl.cpe.verdict import Verdict, choose_headline, decide
+
+
+class Interval(Record):
+    value: float | None
+    lower: float | None
+    upper: float | None
+    """Null where there is no such number. That never happens to a reliable estimate."""
+
+
+class Estimate(Interval):
+    reliable: bool
+    reason: str | None
+
+
+class Headline(Interval):
+    estimator: str
+
+
+class Difference(Interval):
+    baseline: str = "logged"
+
+
+class Findings(Record):
+    """What is known about the reward, or about one metric."""
+
+    estimates: dict[str, Estimate]
+    headline: Headline | None
+    difference: Difference | None
+
+
+class Report(Findings, Manifest):
+    file_name: ClassVar[str] = "report.json"
+
+    kind: str = "report"
+    format_version: int = 1
+    model_id: str | None = None
+    dataset_id: str | None = None
+    ds_range: tuple[str, str] | None = None
+    gamma: float
+    horizon: int | None
+    time_unit: float | None
+    episodes: int
+    rows: int
+    omitted: dict[str, str]
+    """Why each estimator that is not among `estimates` was left out."""
+    diagnostics: dict[str, int | float | None]
+    metrics: dict[str, Findings]
+    guardrails: list[dict[str, Any]] = []
+    candidates: list[dict[str, Any]] = []
+    verdict: Verdict
+    reasons: list[str]
+    config: dict[str, Any]
+
+
+def build_report(
+    reward: Scores, metrics: Mapping[str, Scores], rows: int, settings: ReportSettings
+) -> Report:
+    """`rows` counts those past the horizon too."""
+    episodes = reward.episodes
+    bootstrap = Bootstrap(episodes, settings.seed)
+    with np.errstate(all="ignore"):  # What overflows or is 0/0 is reported as such.
+        overlap = measure_overlap(episodes, bootstrap)
+        judged = judge_estimates(reward, overlap, bootstrap)
+        verdict, reasons = decide(judged, settings.min_effect)
+        omitted = omitted_estimators(reward)
+        return Report(
+            **dict(_findings(judged)),
+            gamma=episodes.clock.gamma,
+            horizon=episodes.clock.horizon,
+            time_unit=episodes.clock.time_unit,
+            episodes=len(episodes.first),
+            rows=rows,
+            omitted=omitted,
+            diagnostics=_diagnostics(episodes, overlap, rows),
+            metrics={
+                name: _findings(judge_estimates(scores, overlap, bootstrap))
+                for name, scores in metrics.items()
+            },
+            verdict=verdict,
+            reasons=reasons + _omissions(omitted),
+            config=settings.model_dump(mode="json"),
+        )
+
+
+def publish_report(report: Report, output: PathLike | None, overwrite: bool) -> dict[str, Any]:
+    """Write the report if there is an `output`, and return it as plain JSON values."""
+    if output is not None:
+        with drafting(output, Report, overwrite) as draft:
+            report = draft.publish(report)
+    return report.model_dump(mode="json")
+
+
+def _findings(judged: Mapping[str, Judged]) -> Findings:
+    estimates = {
+        name: Estimate(
+            **_numbers(one.sampled.value, one.interval()), reliable=not one.doubt, reason=one.doubt
+        )
+        for name, one in judged.items()
+    }
+    headline = difference = None
+    if name := choose_headline(judged):
+        chosen = judged[name]
+        headline = Headline(**_numbers(chosen.sampled.value, chosen.interval()), estimator=name)
+        if not judged["logged"].doubt:
+            paired = chosen.sampled - judged["logged"].sampled
+            difference = Difference(**_numbers(paired.value, paired.interval()))
+    return Findings(estimates=estimates, headline=headline, difference=difference)
+
+
+def _diagnostics(episodes: Episodes, overlap: Overlap, rows: int) -> dict[str, int | float | None]:
+    found: dict[str, int | float | None] = {}
+    for prefix, weights in (("", overlap.episode_weights), ("step_", overlap.step_weights)):
+        found[f"{prefix}effective_sample_size"] = weights.effective_size if weights else None
+        found[f"{prefix}mean_weight"] = _finite(weights.mean.value) if weights else None
+        found[f"{prefix}largest_weight"] = _finite(weights.largest) if weights else None
+    return found | {
+        "unsupported_mass": overlap.unsupported_mass,
+        "unsupported_episodes": overlap.unsupported_episodes,
+        "units": episodes.units,
+        "cut_off_episodes": int(np.count_nonzero(episodes.unseen_steps)),
+        "rows_left_out": rows - episodes.rows,
+    }
+
+
+def _omissions(omitted: Mapping[str, str]) -> list[str]:
+    return [
+        f"Left out: {', '.join(name for name in omitted if omitted[name] == reason)}, because {reason}."
+        for reason in dict.fromkeys(omitted.values())
+    ]
+
+
+def _numbers(value: float, interval: tuple[float, float]) -> dict[str, Any]:
+    return {"value": _finite(value), "lower": _finite(interval[0]), "upper": _finite(interval[1])}
+
+
+def _finite(number: float) -> float | None:
+    return number if math.isfinite(number) else None

@@ -1,0 +1,36 @@
+"""The settings of `evaluate` and `evaluate_scores`."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from timeloom.pipeline.settings import Fraction, Seed, Settings
+
+
+class ReportSettings(Settings):
+    horizon: Annotated[int, Field(ge=1, le=10**15)] | None = None
+    """How many decisions, or time units, a return covers. By default the environment's time limit, if any."""
+    min_effect: Annotated[float, Field(ge=0)] = 0.0
+    """The verdict is "better" only if the gain over the logged policy is clearly above this."""
+    seed: Seed = 0
+    """For the resamples, and for any model that is fitted."""
+
+
+class ScoreSettings(ReportSettings):
+    gamma: Fraction
+    """The discount."""
+    time_unit: Annotated[float, Field(gt=0)] | None = None
+    """Discount by gamma for each such gap in `sequence_number`. By default, for each decision."""
+
+
+class EvaluateSettings(ReportSettings):
+    gamma: Fraction | None = None
+    """The discount. By default the one that the model was trained with."""
+    q_model: Literal["fqe", "heads"] = "fqe"
+    """Where values come from: fitted Q evaluation, or the CPE heads that were trained with the model."""
+    fit_steps: Annotated[int, Field(ge=1, le=10**8)] = 6000
+    """Gradient steps of fitted Q evaluation. Raise it if the report says that the fit has not settled."""
+    fit_width: Annotated[int, Field(ge=2, le=2048)] = 64
+    """Units in each of the two hidden layers of the fitted networks."""
+    fit_memory_mb: Annotated[int, Field(ge=1)] = 512
+    """The networks are fitted on as many rows of the shuffled train split as fit in this many MiB."""
