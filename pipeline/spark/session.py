@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -30,6 +31,8 @@ _DEFAULTS = {
     "spark.ui.enabled": "false",
     "spark.ui.showConsoleProgress": "false",
     "spark.sql.session.timeZone": "UTC",
+    "spark.sql.optimizer.canChangeCachedPlanOutputPartitioning": "true",  # A small table gets few tasks.
+    "spark.sql.inMemoryColumnarStorage.batchSize": "1000",  # Rows may have thousands of features.
     "spark.python.sql.dataFrameDebugging.enabled": "false",  # It makes building a query several times slower.
 }
 
@@ -202,12 +205,10 @@ def _jvm(conf: dict[str, str], output: Path) -> Iterator[None]:
             arguments = SparkConf(loadDefaults=False).setAll(list(conf.items()))
             gateway = launch_gateway(arguments, {"stdout": file, "stderr": file})  # type: ignore[no-untyped-call]
         except PySparkException:
-            said = [
-                line for line in output.read_text().splitlines() if not line.startswith(("\t", "WARNING"))
-            ]
-            raise UsageError(
-                f"Spark did not start: {redact(' '.join(said[:2]))} Check --master and --conf."
-            ) from None
+            lines = output.read_text().splitlines() or ["the JVM ended at once"]
+            said = next((line for line in lines if re.search("Exception|Error|Invalid", line)), lines[0])
+            said = re.sub(r".*Exception: ", "", said).rstrip(".")
+            raise UsageError(f"Spark did not start: {redact(said)}. Check --master and --conf.") from None
     SparkContext._ensure_initialized(gateway=gateway)
     try:
         yield

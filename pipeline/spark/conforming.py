@@ -1,0 +1,109 @@
+"""Gives every log and timeline one shape: one step a row, with all of the schema's columns."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from pyspark.errors import AnalysisException, ParseException
+from pyspark.sql import Column, DataFrame
+from pyspark.sql import functions as F
+from pyspark.sql.pandas.types import from_arrow_type
+from pyspark.sql.types import ArrayType, BooleanType, DataType, MapType, NumericType, StructType
+
+from timeloom.pipeline.errors import DataError, UsageError
+from timeloom.pipeline.etl_settings import ValidateSettings
+from timeloom.pipeline.schema import Column as SchemaColumn
+from timeloom.pipeline.schema import columns
+from timeloom.pipeline.spark.failures import summarize
+from timeloom.pipeline.spark.sources.source import ORIGINAL, UNPARSABLE, Source
+from timeloom.pipeline.spark.working import FINGERPRINT, IN_RANGE, UNIT, UNMET, holds, named
+
+
+def columns_of(source: Source) -> list[SchemaColumn]:
+    """The schema's columns, less those for id lists if the table has none."""
+    has_lists = any(name.startswith("state_id_") for name in source.frame.columns)
+    return [column for column in columns(source.action_kind) if has_lists or "state_id_" not in column.name]
+
+
+def conform(source: Source, settings: ValidateSettings, split_by: str) -> DataFrame:
+    """A column that the table lacks is null. A multi-step row is reduced to its first step."""
+    present = set(source.frame.columns)
+    if "reward" not in present and not settings.reward_expression:
+        raise DataError(
+            'the table has no "reward" column. Name yours with --map reward=COLUMN, or set reward_expression.'
+        )
+    if settings.has_dates and "ds" not in present:
+        raise UsageError(
+            'a date range needs a "ds" column, and the table has none. Name yours with --map ds=COLUMN.'
+        )
+    rows = source.frame.select(
+        *(_one_step(column, source, present).alias(column.name) for column in columns_of(source)),
+        *map(named, settings.extra_columns),
+        named(split_by).cast("string").alias(UNIT),
+        UNPARSABLE,
+        ORIGINAL,
+    )
+    if settings.reward_expression:
+        reward = _expression(rows, "reward_expression", settings.reward_expression, NumericType, BooleanType)
+        rows = rows.withColumn("reward", reward.cast("double"))
+    unmet = [
+        F.when(~holds(_expression(rows, "row_checks", check, BooleanType)), F.lit(check))
+        for check in settings.row_checks
+    ]
+    return rows.withColumn(UNMET, F.coalesce(*unmet, F.lit(None).cast("string")))
+
+
+def _one_step(column: SchemaColumn, source: Source, present: set[str]) -> Column:
+    if column.name not in present or (column.in_log == "no" and not source.is_timeline):
+        return F.lit(None).cast(from_arrow_type(column.type))
+    if source.multi_steps and column.per_step:
+        return F.get(column.name, 0)
+    if source.multi_steps and column.name in (
+        "terminal",
+        "truncated",
+    ):  # They describe the window's last step.
+        return F.col(column.name) & (F.size("reward") == 1)
+    return F.col(column.name)
+
+
+@contextmanager
+def blaming(setting: str) -> Iterator[None]:
+    """Report SQL that Spark refuses as a mistake in this setting."""
+    try:
+        yield
+    except (AnalysisException, ParseException) as error:
+        hint = " To use another column, add it to extra_columns." if "UNRESOLVED_COLUMN" in str(error) else ""
+        raise UsageError(f'setting "{setting}": {summarize(error)}{hint}') from None
+
+
+def _expression(rows: DataFrame, setting: str, sql: str, *wanted: type[DataType]) -> Column:
+    with blaming(setting):
+        value = F.expr(sql)
+        found = rows.select(value).schema[0].dataType
+        _ = rows.where(value.isNull()).schema  # Spark refuses an aggregate, a window or a generator here.
+    if not isinstance(found, wanted):
+        need = "a number" if NumericType in wanted else "true or false"
+        raise UsageError(f'setting "{setting}": {sql} gives {found.simpleString()}, and must give {need}')
+    return value
+
+
+def with_fingerprint(rows: DataFrame) -> DataFrame:
+    parts = []
+    for field in rows.schema:
+        if field.name != IN_RANGE:
+            # The hash passes over nulls, which would make (null, 1) and (1, null) the same.
+            parts += [named(field.name).isNull(), comparable(named(field.name), field.dataType)]
+    return rows.withColumn(FINGERPRINT, F.xxhash64(*parts))
+
+
+def comparable(value: Column, kind: DataType) -> Column:
+    """`value` with each map as its sorted entries, since Spark can neither compare nor hash maps."""
+    if "map<" not in kind.simpleString():
+        return value
+    if isinstance(kind, MapType):
+        if "map<" in kind.valueType.simpleString():
+            value = F.transform_values(value, lambda _, entry: comparable(entry, kind.valueType))
+        return F.sort_array(F.map_entries(value))
+    if isinstance(kind, ArrayType):
+        return F.transform(value, lambda entry: comparable(entry, kind.elementType))
+    assert isinstance(kind, StructType)
+    return F.struct(*(comparable(value[field.name], field.dataType) for field in kind))

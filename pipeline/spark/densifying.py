@@ -1,0 +1,103 @@
+"""From timeline rows to the shuffled, dense rows of a dataset."""
+
+from collections.abc import Callable
+
+import numpy as np
+import pyarrow as pa
+from pyspark import cloudpickle
+from pyspark.sql import Column, DataFrame
+from pyspark.sql import functions as F
+from pyspark.sql.pandas.types import from_arrow_schema
+
+from timeloom.pipeline.dataset import Layout, dataset_schema
+from timeloom.pipeline.spark import dense
+from timeloom.pipeline.spark.census import Census
+from timeloom.pipeline.spark.working import HAS_NEXT, SPLIT, UNIT, WINDOW, has_entries
+
+_BYTES_PER_TASK = 64 * 2**20
+_ORDER = "__order"
+
+cloudpickle.register_pickle_by_value(dense)  # type: ignore[no-untyped-call]
+
+
+def bytes_per_row(layout: Layout, census: Census, train_rows: int) -> int:
+    """About how much memory a row of the dataset takes."""
+    candidates = census["facts"]["vectors"].mean if layout.actions.kind == "parametric" else 0
+    lists = [*census["state_id_list_features"].values(), *census["state_id_score_list_features"].values()]
+    ids = sum(tally.count * tally.mean for tally in lists) / train_rows
+    numbers = len(layout.features) + len(layout.actions.features) * (1 + round(candidates)) + 3 * round(ids)
+    situation = 4 * numbers + layout.masked * len(layout.actions.names)
+    doubles = (
+        len(layout.metrics)
+        + layout.has_distributions * len(layout.actions.names)
+        + 2 * (layout.multi_steps or 0)
+    )
+    return 128 + situation * (3 if layout.multi_steps else 2) + 8 * doubles
+
+
+def densify(rows: DataFrame, layout: Layout, row_bytes: int, seed: int) -> DataFrame:
+    """The dataset's columns, and each row's `SPLIT` and its place in the shuffle."""
+    schema = pa.schema([*dataset_schema(layout), (SPLIT, pa.int32()), (_ORDER, pa.int64())])
+    values = {name: F.col(name) for name in schema.names} | {
+        "unit": F.col(UNIT),
+        "ds": F.coalesce("ds", F.lit("")),
+        "action_probability": F.coalesce("action_probability", F.lit(np.nan)),
+        "has_next": _has_next(layout, F.col),
+        _ORDER: F.xxhash64(F.lit("shuffle"), F.lit(seed), "mdp_id", "sequence_number"),
+        **_situation("", F.col, ""),
+        **_situation("next_", lambda name: F.when(F.col(HAS_NEXT), F.col(name)), "next_"),
+    }
+    if layout.multi_steps:
+        window = F.col(WINDOW)
+        last = F.element_at(window, -1)
+        values |= {
+            "window_rewards": window["reward"],
+            "window_time_diffs": window["time_diff"],
+            "window_terminal": last["terminal"],
+            "window_has_next": _has_next(layout, last.getField),
+            **_situation("window_next_", lambda name: F.when(last[HAS_NEXT], last[name]), "next_"),
+        }
+    densifier = dense.Densifier(
+        schema,
+        row_bytes,
+        state_ids=[feature.id for feature in layout.features if not feature.is_list],
+        list_ids=[
+            (feature.id, feature.type == "id_score_list") for feature in layout.features if feature.is_list
+        ],
+        action_names=list(layout.actions.names),
+        action_ids=[feature.id for feature in layout.actions.features],
+        metrics=list(layout.metrics),
+    )
+    sparse = rows.select(
+        *(values[name].alias(name) for name in schema.names if not name.endswith("id_counts"))
+    )
+    return sparse.mapInArrow(densifier, from_arrow_schema(schema))
+
+
+def shuffle(rows: DataFrame, total_bytes: int) -> DataFrame:
+    """The files and the order within them depend on the rows and the seed alone."""
+    files = -(-total_bytes // _BYTES_PER_TASK)
+    return rows.repartition(files, _ORDER).sortWithinPartitions(SPLIT, _ORDER).drop(_ORDER)
+
+
+def _situation(prefix: str, column: Callable[[str], Column], step: str) -> dict[str, Column]:
+    """The sparse columns behind a state and its actions, under the dataset's names."""
+    action, possible = column(f"{step}action"), column(f"possible_{step}actions")
+    values = {
+        "state": column(f"{step}state_features"),
+        "action": action,
+        "allowed": possible,
+        "candidates": F.when(has_entries(possible), F.array_compact(possible)).otherwise(F.array(action)),
+        "ids": column(f"{step}state_id_list_features"),
+        "id_scores": column(f"{step}state_id_score_list_features"),
+    }
+    return {prefix + name: value for name, value in values.items()}
+
+
+def _has_next(layout: Layout, column: Callable[[str], Column]) -> Column:
+    """A parametric step can only be bootstrapped from through some candidate."""
+    if layout.actions.kind != "parametric":
+        return column(HAS_NEXT)
+    return column(HAS_NEXT) & (
+        column("next_action").isNotNull() | has_entries(column("possible_next_actions"))
+    )

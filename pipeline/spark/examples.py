@@ -1,0 +1,115 @@
+"""Says, for a row that failed a check, what is wrong with it in the user's own names."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from timeloom.pipeline.errors import listing
+from timeloom.pipeline.spark.checks import HUGE, LARGEST, NUMBER_MAPS, NUMBERS
+from timeloom.pipeline.spark.sources.source import UNPARSABLE
+from timeloom.pipeline.spark.steps import Steps
+from timeloom.pipeline.spark.working import COPIES, UNIT, UNMET
+
+Values = Mapping[str, Any]
+
+_LONGEST = 300
+
+
+def example(check: str, row: Values, steps: Steps) -> dict[str, Any]:
+    detail = _detail(check, row, steps)
+    return {
+        "mdp_id": row["mdp_id"],
+        "sequence_number": row["sequence_number"],
+        "detail": detail if len(detail) <= _LONGEST else detail[: _LONGEST - 3] + "...",
+    }
+
+
+def example_line(found: Values) -> str:
+    place = f"mdp_id {_quoted(found['mdp_id'])[:100]}, sequence_number {_quoted(found['sequence_number'])}"
+    return f"{place}: {found['detail']}" if found["detail"] else place
+
+
+def _detail(check: str, row: Values, steps: Steps) -> str:
+    names = steps.source.names
+    action = _shown(row["action"], names.action_features)
+    match check:
+        case "unparsable":
+            return str(row[UNPARSABLE])
+        case "missing_value":
+            return "no " + listing(_missing(row, steps))
+        case "non_finite" | "huge_value":
+            limit = LARGEST if check == "non_finite" else HUGE
+            return listing(
+                f"{name} is {value:g}" for name, value in _numbers(row, steps) if not abs(value) <= limit
+            )
+        case "impossible_probability":
+            whole = f", action_probabilities {_shown(row['action_probabilities'], {})}"
+            stated = f"action {action}, action_probability {_quoted(row['action_probability'])}"
+            return stated + (whole if row["action_probabilities"] else "")
+        case "action_not_allowed":
+            allowed = (_shown(choice, names.action_features) for choice in row["possible_actions"])
+            return f"{action}, allowed: {listing(allowed)}"
+        case "impossible_time":
+            return "" if row["time_diff"] is None else f"time_diff {row['time_diff']}"
+        case "row_check":
+            return f"not true: {row[UNMET]}"
+        case "conflicting_duplicate":
+            day = f", ds {row['ds']}" if row["ds"] else ""
+            numbers = (
+                f"reward {_quoted(row['reward'])}, action_probability {_quoted(row['action_probability'])}"
+            )
+            return f"action {action}, {numbers}{day}, state {_shown(row['state_features'], names.features)}"
+        case "duplicate":
+            return f"delivered {row[COPIES]:,} times"
+        case "broken_chain":
+            return f"next state {_shown(row['next_state_features'], names.features)}"
+        case "split_value_changes":
+            return f"the episode is split by {steps.split_by} {_quoted(row[UNIT])}"
+        case _:
+            return ""
+
+
+def _missing(row: Values, steps: Steps) -> list[str]:
+    required = [
+        "mdp_id",
+        "sequence_number",
+        "action",
+        "reward",
+        *(["ds"] if steps.settings.has_dates else []),
+    ]
+    missing = [name for name in required if row[name] in (None, "")]
+    if "reward" in missing and steps.settings.reward_expression:
+        missing[missing.index("reward")] = (
+            "reward (reward_expression gives null; coalesce gives absent values a default)"
+        )
+    return missing or [steps.split_by]
+
+
+def _numbers(row: Values, steps: Steps) -> Iterator[tuple[str, float]]:
+    """Every number of the row, with the words that name it."""
+    names = steps.source.names
+    yield from ((name, row[name]) for name in NUMBERS if row[name] is not None)
+    actions = ("action", "next_action", "possible_actions", "possible_next_actions")
+    for column in (
+        *NUMBER_MAPS,
+        *actions,
+        "state_id_score_list_features",
+        "next_state_id_score_list_features",
+    ):
+        words = names.action_features if column in actions else names.features
+        for numbers in row.get(column) if isinstance(row.get(column), list) else [row.get(column)]:  # type: ignore[union-attr]
+            for key, value in numbers.items() if isinstance(numbers, dict) else ():
+                if (column, key) != ("metrics", "reward"):
+                    label = f"{column} {_quoted(words.get(key, key))}"
+                    scores = value.values() if isinstance(value, dict) else [value]
+                    yield from ((label, score) for score in scores if score is not None)
+
+
+def _shown(value: Any, names: Mapping[int, str]) -> str:
+    if not isinstance(value, dict):
+        return _quoted(value)
+    return "{" + listing(f"{names.get(key, key)}: {_quoted(value[key])}" for key in sorted(value)) + "}"
+
+
+def _quoted(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)

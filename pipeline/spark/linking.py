@@ -1,0 +1,196 @@
+"""Puts the rows of each episode in order, and joins each to the steps that follow it."""
+
+from pyspark.sql import Column, DataFrame, Window
+from pyspark.sql import functions as F
+
+from timeloom.pipeline.etl_settings import ValidateSettings
+from timeloom.pipeline.schema import columns
+from timeloom.pipeline.spark.checks import flag, logged_probability
+from timeloom.pipeline.spark.selection import is_past_window
+from timeloom.pipeline.spark.sources.source import Source
+from timeloom.pipeline.spark.working import (
+    COPIES,
+    ERRORS,
+    FATE,
+    FINGERPRINT,
+    FIRST_DS,
+    FOLLOWING,
+    HAS_NEXT,
+    IN_RANGE,
+    STATE_COLUMNS,
+    UNIT,
+    WINDOW,
+    has_entries,
+    holds,
+    in_episode,
+)
+
+_ORDINAL = "sequence_number_ordinal"
+_EPISODE = "__episode"
+
+
+def drop_copies(rows: DataFrame) -> DataFrame:
+    """Keep one of each set of identical rows, with their number. Rows that lack a key are never copies."""
+    order = Window.partitionBy("mdp_id").orderBy("sequence_number", FINGERPRINT)
+    has_key = F.col("mdp_id").isNotNull() & F.col("sequence_number").isNotNull()
+    is_copy = (F.lead("sequence_number").over(order) == F.col("sequence_number")) & (
+        F.lead(FINGERPRINT).over(order) == F.col(FINGERPRINT)
+    )
+    copies = F.when(has_key, F.row_number().over(order) - F.rank().over(order) + 1).otherwise(1)
+    counted = rows.withColumn(COPIES, F.when(~holds(has_key & is_copy), copies))
+    return counted.where(F.col(COPIES).isNotNull())
+
+
+def link_steps(
+    rows: DataFrame, source: Source, settings: ValidateSettings, ends_episode: Column
+) -> DataFrame:
+    """A one-step timeline, with the faults that show between rows and each row's `FATE`.
+
+    `ends_episode` says whether an episode's last row is terminal when its flags do not say.
+    """
+    rows = _look_around(rows)
+    episode, following = F.col(_EPISODE), F.col(FOLLOWING)
+    step = F.col("sequence_number")
+    gap = F.try_subtract(following["sequence_number"], step)
+    is_cut = holds("truncated")
+    is_last = gap.isNull() & ~episode["has_unplaced_row"]
+    is_terminal = F.coalesce("terminal", is_last & ~is_cut & ends_episode)
+    goes_on = ~is_terminal & ~is_cut & gap.isNotNull()
+    next_is_sound = holds(following[ERRORS] == "") & ~episode["next_conflicts"]
+    skips_steps = holds(following[_ORDINAL] - 1 > F.col(_ORDINAL))
+    # A row whose sequence number is lost may belong in any gap that has room for it.
+    is_linked = goes_on & next_is_sound & ~skips_steps & (~episode["has_unplaced_row"] | (gap == 1))
+    failed = {
+        "conflicting_duplicate": episode["conflicts"],
+        "step_after_terminal": step > episode["terminal_step"],
+        "duplicate": F.col(COPIES) > 1,
+        "bad_next_step": goes_on & ~next_is_sound & ~following[IN_RANGE],
+        "split_value_changes": F.col(UNIT) != episode["unit"],
+    }
+    if source.is_timeline:
+        failed["broken_chain"] = (
+            goes_on & next_is_sound & _differs("next_state_features", following["state_features"])
+        )
+        failed["missing_steps"] = goes_on & skips_steps
+    else:
+        failed["step_after_truncation"] = is_cut & ~is_terminal & gap.isNotNull()
+    rows = flag(rows, {name: F.col("mdp_id").isNotNull() & fault for name, fault in failed.items()})
+    rows = rows.withColumns({"__terminal": is_terminal, "__linked": is_linked, "__gap": gap})
+    return _fill_in(rows, source, settings)
+
+
+def _look_around(rows: DataFrame) -> DataFrame:
+    """All that a row needs to know of the others.
+
+    Each frame is a fixed offset or runs from the start, so an episode of any length takes linear time.
+    """
+    order = in_episode()
+    so_far = order.rowsBetween(Window.unboundedPreceding, Window.currentRow)
+    step = F.col("sequence_number")
+    before, after, after_that = F.lag(step).over(order), F.lead(step).over(order), F.lead(step, 2).over(order)
+    has_unplaced_row = F.first(step).over(so_far).isNull()  # Nulls come first.
+    episode = F.struct(
+        holds((step == before) | (step == after)).alias("conflicts"),
+        holds(after == after_that).alias("next_conflicts"),
+        has_unplaced_row.alias("has_unplaced_row"),
+        (F.dense_rank().over(order) - has_unplaced_row.cast("int")).cast("long").alias("ordinal"),
+        F.min(_ORDINAL).over(so_far).alias("first_given_ordinal"),
+        F.min(step).over(so_far).alias("first_step"),
+        F.min(F.when(F.col("terminal"), step)).over(so_far).alias("terminal_step"),
+        F.first(F.when(step.isNotNull(), F.col(UNIT)), ignorenulls=True).over(so_far).alias("unit"),
+        F.first(F.when(step.isNotNull(), F.col("ds")), ignorenulls=True).over(so_far).alias("ds"),
+    )
+    states = [name for name in STATE_COLUMNS if name in rows.columns]
+    wanted = (
+        *states,
+        "sequence_number",
+        _ORDINAL,
+        "action",
+        "possible_actions",
+        ERRORS,
+        IN_RANGE,
+        FINGERPRINT,
+    )
+    return rows.withColumns({_EPISODE: episode, FOLLOWING: F.lead(F.struct(*wanted)).over(order)})
+
+
+def _differs(given: str, state: Column) -> Column:
+    entries = F.map_entries(given), F.map_entries(state)
+    is_same = (entries[0] == entries[1]) | (F.sort_array(entries[0]) == F.sort_array(entries[1]))
+    return ~is_same
+
+
+def _fill_in(rows: DataFrame, source: Source, settings: ValidateSettings) -> DataFrame:
+    """Give each column its final value. What a timeline already says stays."""
+    episode, following = F.col(_EPISODE), F.col(FOLLOWING)
+    is_terminal, is_linked, gap = F.col("__terminal"), F.col("__linked"), F.col("__gap")
+    elapsed = F.coalesce("time_since_first", F.try_subtract("sequence_number", episode["first_step"]))
+    is_truncated = ~is_terminal & (~is_linked | is_past_window(F.try_add(elapsed, gap), settings))
+    fate = (
+        F.when(~F.col(IN_RANGE), "context")
+        .when(is_past_window(elapsed, settings), "filtered")
+        .when(F.col(ERRORS) != "", "quarantined")
+        .otherwise("kept")
+    )
+    is_bad = F.col(ERRORS) != ""  # Such a row keeps its flags, for the side table.
+    states = [name for name in STATE_COLUMNS if name in rows.columns]
+    has_given_state = F.greatest(F.lit(False), *(has_entries(f"next_{name}") for name in states))
+    counts_from_zero = (episode["first_given_ordinal"] == 0).cast("long")
+    values = {
+        f"next_{name}": F.coalesce(f"next_{name}", F.when(is_linked, following[name])) for name in states
+    }
+    values |= _next_actions(source, is_terminal, is_linked) | {
+        "action_probability": logged_probability(source.action_kind),
+        "metrics": _with_reward(F.col("metrics")),
+        "terminal": F.when(is_bad, F.col("terminal")).otherwise(is_terminal),
+        "truncated": F.when(is_bad, F.col("truncated")).otherwise(is_truncated),
+        "time_diff": F.when((F.col("time_diff") > 0) | is_bad, F.col("time_diff"))
+        .when(is_linked, gap)
+        .otherwise(1),
+        _ORDINAL: F.coalesce(F.try_add(_ORDINAL, counts_from_zero), episode["ordinal"]),
+        "time_since_first": elapsed,
+        HAS_NEXT: ~is_terminal & (is_linked | has_given_state),
+        UNIT: episode["unit"],
+        FIRST_DS: episode["ds"],
+        FINGERPRINT: F.xxhash64(FINGERPRINT, following[FINGERPRINT]),
+        FATE: fate,
+    }
+    return rows.withColumns(values).drop(_EPISODE, FOLLOWING, "__terminal", "__linked", "__gap")
+
+
+def _next_actions(source: Source, is_terminal: Column, is_linked: Column) -> dict[str, Column]:
+    following, given, given_set = F.col(FOLLOWING), F.col("next_action"), F.col("possible_next_actions")
+    is_discrete = source.action_kind == "discrete"
+    nothing = F.lit("") if is_discrete else F.create_map().cast("map<bigint,double>")
+    is_given = given != "" if is_discrete else has_entries(given)
+    return {
+        "next_action": F.when(is_terminal, nothing)
+        .when(is_given, given)
+        .when(is_linked, following["action"]),
+        "possible_next_actions": F.when(is_terminal, F.array())
+        .when(has_entries(given_set) | ~is_linked, given_set)
+        .otherwise(F.coalesce(following["possible_actions"], given_set)),
+    }
+
+
+def _with_reward(metrics: Column) -> Column:
+    reward = F.create_map(F.lit("reward"), F.col("reward"))
+    others = F.map_filter(metrics, lambda name, _: name != "reward")
+    return (
+        F.when(metrics.isNull(), reward)
+        .when(F.try_element_at(metrics, F.lit("reward")) == F.col("reward"), metrics)
+        .otherwise(F.map_concat(others, reward))
+    )
+
+
+def with_windows(steps: DataFrame, length: int) -> DataFrame:
+    """Add each row's `WINDOW`. It stops with the first step that is terminal or truncated, so at any hole."""
+    per_step = [
+        column.name for column in columns("discrete") if column.per_step and column.name in steps.columns
+    ]
+    step = F.struct(
+        *per_step, "terminal", "truncated", HAS_NEXT, (F.col("terminal") | F.col("truncated")).alias("ends")
+    )
+    ahead = steps.withColumn(WINDOW, F.collect_list(step).over(in_episode().rowsBetween(0, length - 1)))
+    end = F.array_position(F.col(WINDOW)["ends"], True).cast("int")
+    return ahead.withColumn(WINDOW, F.when(end > 0, F.slice(WINDOW, 1, end)).otherwise(F.col(WINDOW)))

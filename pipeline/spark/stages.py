@@ -1,0 +1,144 @@
+"""The three Spark commands: `validate`, `timeline` and `prepare`."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
+from typing import Any
+
+from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import functions as F
+
+from timeloom.pipeline.artifacts import QUARANTINE, Draft, check_output, content_id, drafting
+from timeloom.pipeline.dataset import DatasetManifest
+from timeloom.pipeline.errors import UsageError
+from timeloom.pipeline.etl_settings import PrepareSettings, TimelineSettings, ValidateSettings
+from timeloom.pipeline.progress import progress
+from timeloom.pipeline.schema import TimelineManifest
+from timeloom.pipeline.settings import parse_settings
+from timeloom.pipeline.spark.audit import Audit, audit, refuse_errors
+from timeloom.pipeline.spark.census import take_census
+from timeloom.pipeline.spark.densifying import bytes_per_row, densify, shuffle
+from timeloom.pipeline.spark.layout import fit_layout, reward_spread
+from timeloom.pipeline.spark.session import spark_session
+from timeloom.pipeline.spark.splitting import TRAIN, empty_parts, split_of, split_sizes
+from timeloom.pipeline.spark.steps import Steps, read_steps
+from timeloom.pipeline.spark.working import SPLIT, is_kept
+from timeloom.pipeline.spark.writing import write_rows, write_splits
+from timeloom.pipeline.storage import PathLike
+
+Table = PathLike | DataFrame
+
+
+def validate(source: Table, *, spark: SparkSession | None = None, **settings: Any) -> dict[str, Any]:
+    """Audit a log or a timeline. Faults are listed in the result's `problems`, not raised."""
+    chosen = parse_settings(ValidateSettings, settings)
+    with _session(spark, chosen, source) as session, _audited(session, source, chosen) as (_, found):
+        return found.result
+
+
+def timeline(
+    source: Table,
+    output: PathLike,
+    *,
+    spark: SparkSession | None = None,
+    overwrite: bool = False,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Audit a log and write its timeline, to a folder or to `table:db.name`."""
+    chosen = parse_settings(TimelineSettings, settings)
+    check_output(output, TimelineManifest, overwrite)
+    with (
+        _session(spark, chosen, source, output) as session,
+        _audited(session, source, chosen) as (steps, found),
+    ):
+        refuse_errors(found, chosen.on_bad_rows)
+        manifest = TimelineManifest(
+            action_kind=steps.source.action_kind,
+            multi_steps=steps.multi_steps,
+            rows=found.totals.rows,
+            episodes=found.totals.episodes,
+            names=steps.source.names,
+            environment=steps.source.environment,
+            config=chosen.recorded(),
+        )
+        with progress("Writing the timeline"), drafting(output, TimelineManifest, overwrite) as draft:
+            write_rows(steps.timeline(), found.totals.rows, draft.folder)
+            quarantine = _set_aside(steps, found, draft)
+            draft.publish(manifest)
+        return found.result | {"quarantine": quarantine}
+
+
+def prepare(
+    source: Table,
+    output: PathLike,
+    *,
+    spark: SparkSession | None = None,
+    overwrite: bool = False,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Audit a log or a timeline, fit its features, and write it as a split and shuffled dataset."""
+    chosen = parse_settings(PrepareSettings, settings)
+    if str(output).startswith("table:"):
+        raise UsageError(f"a dataset is a folder, so it cannot go to {output}. Only a timeline can.")
+    check_output(output, DatasetManifest, overwrite)
+    with _session(spark, chosen, source) as session, _audited(session, source, chosen) as (steps, found):
+        refuse_errors(found, chosen.on_bad_rows)
+        steps = replace(steps, frame=steps.frame.withColumn(SPLIT, split_of(chosen)))
+        sizes, totals = split_sizes(found), found.totals
+        warnings = empty_parts(sizes, chosen)
+        with progress("Identifying features"):
+            census = take_census(steps)
+            train = steps.frame.where(is_kept() & (F.col(SPLIT) == TRAIN))
+            layout, dropped = fit_layout(train, census, steps.source, chosen, steps.multi_steps)
+        result = found.result | {f"{split}_rows": size.rows for split, size in sizes.items()}
+        result["problems"] = [*result["problems"], *warnings, *dropped]
+        manifest = DatasetManifest(
+            **dict(layout),
+            dataset_id=content_id(
+                layout.model_dump(mode="json"),
+                {part: counted.digest for part, counted in found.parts.items() if counted.rows},
+            ),
+            splits=sizes,
+            reward=reward_spread(census),
+            has_probabilities=totals.rows_with_probability == totals.rows,
+            split_by=chosen.split_by,
+            ds_range=(str(totals.lowest_day), str(totals.highest_day)) if totals.lowest_day else None,
+            environment=steps.source.environment,
+            audit=result,
+            config=chosen.recorded(),
+        )
+        row_bytes = bytes_per_row(layout, census, sizes["train"].rows)
+        rows = shuffle(densify(steps.kept(), layout, row_bytes, chosen.seed), row_bytes * totals.rows)
+        with progress("Writing the dataset"), drafting(output, DatasetManifest, overwrite) as draft:
+            write_splits(rows, {split: size.rows for split, size in sizes.items()}, row_bytes, draft.folder)
+            quarantine = _set_aside(steps, found, draft)
+            draft.publish(manifest)
+        features = [{"name": f.name, "type": f.type, "reason": f.reason} for f in layout.features]
+        return result | {"quarantine": quarantine, "dataset_id": manifest.dataset_id, "features": features}
+
+
+def _session(
+    spark: SparkSession | None, settings: ValidateSettings, source: Table, output: PathLike = ""
+) -> AbstractContextManager[SparkSession]:
+    if isinstance(source, DataFrame):
+        spark = source.sparkSession
+    hive = any(isinstance(place, str) and place.startswith("table:") for place in (source, output))
+    return spark_session(settings.master, settings.conf, hive=hive, session=spark)
+
+
+@contextmanager
+def _audited(spark: SparkSession, source: Table, settings: ValidateSettings) -> Iterator[tuple[Steps, Audit]]:
+    with progress("Reading the table"):
+        steps = read_steps(spark, source, settings)
+    with steps.cached():
+        with progress("Auditing the rows"):
+            found = audit(steps, split_of(settings) if isinstance(settings, PrepareSettings) else None)
+        yield steps, found
+
+
+def _set_aside(steps: Steps, found: Audit, draft: Draft) -> str | None:
+    """Write the rows that have errors, and say where they will be."""
+    if not found.totals.quarantined_rows:
+        return None
+    write_rows(steps.quarantine(), found.totals.quarantined_rows, draft.folder / QUARANTINE)
+    return str(draft.output / QUARANTINE)

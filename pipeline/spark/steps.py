@@ -1,0 +1,152 @@
+"""From a user's table to its steps: every row as a timeline row, with its faults and its fate."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+from pyspark.sql import Column, DataFrame, SparkSession, Window
+from pyspark.sql import functions as F
+
+from timeloom.pipeline.errors import UsageError
+from timeloom.pipeline.etl_settings import PrepareSettings, TimelineSettings, ValidateSettings
+from timeloom.pipeline.schema import columns
+from timeloom.pipeline.spark import selection
+from timeloom.pipeline.spark.checks import check_rows
+from timeloom.pipeline.spark.conforming import columns_of, conform, with_fingerprint
+from timeloom.pipeline.spark.linking import drop_copies, link_steps, with_windows
+from timeloom.pipeline.spark.sources.reading import read_source
+from timeloom.pipeline.spark.sources.source import ORIGINAL, UNPARSABLE, Source
+from timeloom.pipeline.spark.working import ERRORS, FATE, IN_RANGE, WINDOW, holds, is_kept, named
+from timeloom.pipeline.storage import PathLike
+
+
+@dataclass(frozen=True)
+class Steps:
+    frame: DataFrame
+    """One row for each distinct row in view: the one-step timeline columns and the working columns."""
+    source: Source
+    settings: ValidateSettings
+    unsampled_rows: int
+    """Rows in range that the sample of episodes left out. They are not in `frame`."""
+    notes: tuple[str, ...]
+
+    @property
+    def multi_steps(self) -> int | None:
+        chosen = self.settings.multi_steps if isinstance(self.settings, TimelineSettings) else None
+        return chosen or self.source.multi_steps
+
+    @property
+    def split_by(self) -> str:
+        return _split_by(self.settings)
+
+    @contextmanager
+    def cached(self) -> Iterator[None]:
+        """In this block the table is read, ordered and checked once, however many queries use it."""
+        self.frame.persist()
+        try:
+            yield
+        finally:
+            with suppress(Exception):  # If Spark has died, the reason why is the error to show.
+                self.frame.unpersist()
+
+    def kept(self) -> DataFrame:
+        """The rows to write; in a multi-step run, each with its `WINDOW`."""
+        return (with_windows(self.frame, self.multi_steps) if self.multi_steps else self.frame).where(
+            is_kept()
+        )
+
+    def timeline(self) -> DataFrame:
+        values = {column.name: F.col(column.name) for column in columns_of(self.source)}
+        if self.multi_steps:
+            window = F.col(WINDOW)
+            values |= {
+                column.name: window[column.name] for column in columns_of(self.source) if column.per_step
+            }
+            values |= {name: F.element_at(window, -1)[name] for name in ("terminal", "truncated")}
+        extras = map(named, self.settings.extra_columns)
+        return self.kept().select(*(value.alias(name) for name, value in values.items()), *extras)
+
+    def quarantine(self) -> DataFrame:
+        """The rows that have errors, with the checks that each failed."""
+        taken = {name.lower() for name in self.settings.extra_columns}
+        added = {"reason": ERRORS, "unparsable": UNPARSABLE, "original": ORIGINAL}
+        return self.frame.where(F.col(FATE) == "quarantined").select(
+            *(
+                column.name
+                for column in columns_of(self.source)
+                if self.source.is_timeline or column.in_log != "no"
+            ),
+            *map(named, self.settings.extra_columns),
+            *(
+                F.col(column).alias(f"audit_{name}" if name in taken else name)
+                for name, column in added.items()
+            ),
+        )
+
+
+def read_steps(spark: SparkSession, table: PathLike | DataFrame, settings: ValidateSettings) -> Steps:
+    split_by = _split_by(settings)
+    ours = {column.name for column in columns("discrete")}
+    carry = [name for name in dict.fromkeys([*settings.extra_columns, split_by]) if name not in ours]
+    lookback = (
+        None if settings.lookback_days is None else max(settings.lookback_days, settings.lookahead_days)
+    )
+    source = read_source(spark, table, settings, carry, settings.days(lookback, settings.lookahead_days))
+    if split_by not in source.frame.columns:
+        raise UsageError(f'--split-by: the table has no "{split_by}" column')
+    rows = conform(source, settings, split_by)
+    ends_episode, notes = _episode_end(source, settings)
+    nearby = check_rows(with_fingerprint(selection.nearby_rows(rows, settings)), source.action_kind, settings)
+    in_view = selection.with_history(nearby, rows, settings)
+    steps = link_steps(drop_copies(in_view), source, settings, ends_episode)
+    if settings.outlier_percentile is not None:
+        longest = selection.longest_allowed(in_view, settings.outlier_percentile)
+        steps = _without_long_episodes(steps, longest)
+        notes.append(f"episodes of more than {longest:,} steps are left out as outliers")
+    return Steps(steps, source, settings, selection.count_unsampled(rows, settings), (*source.notes, *notes))
+
+
+def _split_by(settings: ValidateSettings) -> str:
+    return settings.split_by if isinstance(settings, PrepareSettings) else "mdp_id"
+
+
+def _episode_end(source: Source, settings: ValidateSettings) -> tuple[Column, list[str]]:
+    """Whether an episode's last row is terminal when its flags do not say, and a note of what is assumed."""
+    present = source.frame.columns
+    if _has_flags(source, settings):
+        return F.lit(settings.episode_end == "terminal"), []
+    if source.is_timeline and {"next_action", "possible_next_actions"} & set(present):
+        is_last_action = holds(F.size("possible_next_actions") == 0)
+        if "next_action" in present:
+            length = F.length if source.action_kind == "discrete" else F.size
+            is_last_action |= ~holds(length("next_action") > 0)
+        return is_last_action, [
+            "the timeline has no end flags, so an episode's last row is terminal if its next_action or "
+            "possible_next_actions is empty, and otherwise truncated"
+        ]
+    if settings.has_dates and not settings.episode_end:
+        raise UsageError(
+            "the table has no end flags, and a date range cuts episodes short. "
+            "Say what an episode's last row is: "
+            "--episode-end truncated if episodes may go on, or --episode-end terminal if they truly end."
+        )
+    end = settings.episode_end or ("truncated" if source.is_timeline else "terminal")
+    advice = "" if settings.episode_end else " (change that with --episode-end)"
+    return F.lit(end == "terminal"), [
+        f"the table has no end flags, so each episode's last row is {end}{advice}"
+    ]
+
+
+def _has_flags(source: Source, settings: ValidateSettings) -> bool:
+    """Some logs only write the flag where it is true; a column that is always null says nothing."""
+    if "terminal" not in source.frame.columns:
+        return False
+    return bool(settings.bandit or source.environment) or not source.frame.dropna(subset="terminal").isEmpty()
+
+
+def _without_long_episodes(steps: DataFrame, longest: int) -> DataFrame:
+    place = F.dense_rank().over(Window.partitionBy("mdp_id").orderBy(F.asc_nulls_last("sequence_number")))
+    placed = steps.withColumn("__place", F.when(F.col("sequence_number").isNotNull(), place))
+    is_long = F.col("mdp_id").isNotNull() & (F.max("__place").over(Window.partitionBy("mdp_id")) > longest)
+    fate = F.when(F.col(IN_RANGE) & is_long, "filtered").otherwise(F.col(FATE))
+    return placed.withColumn(FATE, fate).drop("__place")

@@ -1,0 +1,73 @@
+"""Writes Spark's rows into the draft of an artifact, and makes sure that they all arrived."""
+
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import pyarrow.parquet as pq
+from pyspark.sql import DataFrame
+
+from timeloom.pipeline.dataset import SPLITS
+from timeloom.pipeline.errors import TimeloomError
+from timeloom.pipeline.spark.working import SPLIT
+from timeloom.pipeline.storage import Location
+
+_ROW_GROUP_BYTES = 8 * 2**20
+_FEWEST_ROWS_PER_FILE = 50_000
+
+
+def write_rows(rows: DataFrame, count: int, folder: Location) -> None:
+    """Write `count` rows as plain Parquet files."""
+    with _scratch(rows, folder) as scratch:
+        rows.coalesce(1 + count // _FEWEST_ROWS_PER_FILE).write.parquet(_for_spark(scratch))
+        _collect(scratch, folder, count)
+
+
+def write_splits(rows: DataFrame, counts: Mapping[str, int], row_bytes: int, folder: Location) -> None:
+    """Write each row under the name of its `SPLIT`, in row groups that are small enough to shuffle among."""
+    limits = {
+        "parquet.block.size": 2 * _ROW_GROUP_BYTES,
+        "parquet.block.row.count.limit": max(1, _ROW_GROUP_BYTES // row_bytes),
+    }
+    with _scratch(rows, folder) as scratch:
+        rows.write.options(**limits).partitionBy(SPLIT).parquet(_for_spark(scratch), compression="snappy")
+        for position, split in enumerate(SPLITS):
+            _collect(scratch / f"{SPLIT}={position}", folder / split, counts[split])
+
+
+@contextmanager
+def _scratch(rows: DataFrame, folder: Location) -> Iterator[Location]:
+    """Where Spark writes. On one machine that is its disk, so that a URL needs no Hadoop connector."""
+    master = rows.sparkSession.conf.get("spark.master", None) or ""
+    is_here = master.startswith("local") and "connect" not in type(rows).__module__
+    if folder.is_local or not is_here:
+        yield folder / "_spark"
+        return
+    with tempfile.TemporaryDirectory(prefix="timeloom-upload-") as path:
+        yield Location.of(path) / "rows"
+
+
+def _for_spark(place: Location) -> str:
+    return f"file://{place.path}" if place.is_local else place.url
+
+
+def _collect(written: Location, folder: Location, expected: int) -> None:
+    """Move the files to `folder`, under names that are the same in every run."""
+    names = [name for name in written.files(depth=1) if name.endswith(".parquet")] if written.exists() else []
+    found = 0
+    for number, name in enumerate(names):
+        file, target = written / name, folder / f"part-{number:05d}.parquet"
+        with file.reporting("read"), file.fs.open(file.path, "rb") as content:
+            found += pq.read_metadata(content).num_rows
+            if file.is_local != target.is_local:
+                content.seek(0)
+                with target.create() as copy:
+                    shutil.copyfileobj(content, copy)
+                continue
+        file.move_to(target)
+    if found != expected:
+        raise TimeloomError(
+            f"Spark was to write {expected:,} rows, and {found:,} arrived in {folder}. "
+            "The driver and all executors must share the output, and the input must not change meanwhile."
+        )
