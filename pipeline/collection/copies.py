@@ -61,6 +61,7 @@ class NativeCopies:
     def __init__(self, env: VectorEnv[Any, Any, Any], new_seed: Callable[[], int]) -> None:
         self._env, self._new_seed = env, new_seed
         self._actions = np.array(env.action_space.sample())
+        self._ended = np.zeros(env.num_envs, bool)
 
     @classmethod
     def of(
@@ -85,8 +86,12 @@ class NativeCopies:
         return self._select(np.arange(count), observations, nothing, nothing, nothing, info)
 
     def step(self, streams: Slots, actions: NDArray[Any], restart: Flags) -> Outcome:
+        if (restart & ~self._ended[streams]).any():
+            raise ValueError("its vector form ignores max_episode_steps")
         self._actions[streams] = actions
-        return self._select(streams, *self._env.step(self._actions.copy()))
+        observations, rewards, terminal, truncated, info = self._env.step(self._actions.copy())
+        self._ended = np.logical_or(terminal, truncated)
+        return self._select(streams, observations, rewards, terminal, truncated, info)
 
     def close(self) -> None:
         self._env.close()

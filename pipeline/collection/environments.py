@@ -4,7 +4,7 @@ import importlib
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from types import ModuleType
@@ -89,18 +89,24 @@ def _named(text: str, arguments: Mapping[str, Any]) -> Recipe:
     module_name, _, name = text.rpartition(":")
     package = module_name or next((to for start, to in _PACKAGES.items() if name.startswith(start)), None)
     module = _import(package, text) if package else None
-    if module_name and callable(factory := getattr(module, name, None)):
-        return Recipe(text, partial(factory, **arguments))
-    registry: dict[str, Any] = dict(gymnasium.registry)
-    if module_name and "gym" in sys.modules:
-        legacy = dict(sys.modules["gym"].envs.registry)
-        registry = legacy if module_name == "gym" else legacy | registry
+    if module_name and (callable(found := getattr(module, name, None)) or _is_environment(found)):
+        return replace(find_recipe(found, arguments), name=text)
+    registry = _registry(only_legacy=module_name == "gym")
     versions = [spec for spec in registry.values() if spec.id.rpartition("-v")[0] == name]
     spec = registry.get(name) or max(versions, key=lambda spec: spec.version or 0, default=None)
     if spec is None:
         classes = [key for key, value in vars(module).items() if isinstance(value, type)] if module else []
         raise UsageError(f'unknown environment "{text}". {did_you_mean(name, [*registry, *classes])}')
     return _registered(text if module_name else spec.id, spec, arguments)
+
+
+def _registry(only_legacy: bool) -> dict[str, Any]:
+    """Gymnasium's environments, and any that were added to the old `gym`. Its own need the prefix "gym:"."""
+    legacy = dict(sys.modules["gym"].envs.registry) if "gym" in sys.modules else {}
+    if only_legacy:
+        return legacy
+    added = {name: spec for name, spec in legacy.items() if not str(spec.entry_point).startswith("gym.")}
+    return added | gymnasium.registry
 
 
 def _registered(name: str, spec: Any, arguments: Mapping[str, Any]) -> Recipe:

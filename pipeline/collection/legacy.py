@@ -13,8 +13,8 @@ class LegacyEnv(gymnasium.Env[Any, Any]):
 
     def __init__(self, env: Any) -> None:
         self.env = env
-        self.observation_space = _space(env.observation_space)
-        self.action_space = _space(env.action_space)
+        self.observation_space = modern_space(env.observation_space)
+        self.action_space = modern_space(env.action_space)
         for layer in layers(env):
             if type(layer).__name__ == "PassiveEnvChecker":  # It uses np.bool8, which NumPy 2 removed.
                 layer.checked_step = layer.checked_reset = True
@@ -52,7 +52,7 @@ def layers(env: Any) -> Iterator[Any]:
         yield env
 
 
-def _space(space: Any) -> Any:
+def modern_space(space: Any) -> Any:
     """The Gymnasium space for one of `gym`. Any other is left for the caller to accept or refuse."""
     kinds = {kind.__name__ for kind in type(space).__mro__ if kind.__module__.startswith("gym.")}
     if "Box" in kinds:
@@ -66,7 +66,7 @@ def _space(space: Any) -> Any:
     if "Text" in kinds:
         return spaces.Text(space.max_length)
     if "Tuple" in kinds:
-        return spaces.Tuple(map(_space, space.spaces))
+        return spaces.Tuple(map(modern_space, space.spaces))
     if "Dict" in kinds:
-        return spaces.Dict([(key, _space(member)) for key, member in space.spaces.items()])
+        return spaces.Dict([(key, modern_space(member)) for key, member in space.spaces.items()])
     return space

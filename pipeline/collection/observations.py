@@ -25,6 +25,8 @@ class Encoder:
     """From some observations to [observations, width]. Raises if one does not fit the space."""
     parts: Mapping[str, slice] = field(default_factory=dict)
     """Of a RecSim-shaped observation, the features that come from `user`, `doc` and so on."""
+    dtype: type = np.float32
+    """The smallest type that holds the features: an image needs only bytes."""
 
     @property
     def width(self) -> int:
@@ -47,7 +49,8 @@ def _encoder(space: spaces.Space[Any], where: str, depth: int) -> Encoder:
     if depth > MAX_NESTING:
         raise UsageError(f"{where} is nested more than {MAX_NESTING} deep")
     if isinstance(space, spaces.Box | spaces.MultiBinary):
-        return Encoder(space.shape or (1,), partial(_numbers, math.prod(space.shape)))
+        dtype = np.uint8 if space.dtype == np.uint8 else np.float32
+        return Encoder(space.shape or (1,), partial(_numbers, math.prod(space.shape)), dtype=dtype)
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).astype(np.int64)
         return Encoder((sum(sizes.tolist()),), partial(_one_hot, np.ravel(space.start), sizes))

@@ -66,3 +66,19 @@ class RolloutSettings(SimulatorSettings):
     """How far a return reaches, in steps or in time units. By default the environment's time limit."""
     time_unit: Annotated[float, Field(ge=1e-6, le=1e18)] | None = None
     """How many steps make one unit of discounting and of the horizon."""
+
+
+class MinariImportSettings(TableSettings):
+    masks: bool = True
+    """Take `action_mask` in the infos as the possible actions."""
+
+
+class MinariExportSettings(Settings):
+    data_format: Literal["hdf5", "arrow"] = "hdf5"
+    """How Minari stores the episodes."""
+    description: str | None = None
+    """What the dataset is."""
+    author: str | None = None
+    """Who made it."""
+    algorithm_name: str | None = None
+    """The policy that was logged."""

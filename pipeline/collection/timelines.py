@@ -9,14 +9,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from timeloom.pipeline.collection.recording import step_width
 from timeloom.pipeline.collection.settings import TableSettings
 from timeloom.pipeline.errors import UsageError
 from timeloom.pipeline.replay.buffer import ReplayBuffer
 from timeloom.pipeline.replay.links import BLANK, Flags, Slots
 from timeloom.pipeline.schema import ActionKind, Environment, timeline_schema
 
-_ROWS_PER_PART = 2**17
-_NUMBERS_PER_PART = 2**23
 _NUMBERS_PER_TABLE = 2**20
 
 
@@ -49,22 +48,11 @@ class TimelineFormat:
     def schema(self) -> pa.Schema:
         return timeline_schema(self.kind, self.settings.multi_steps)
 
-    @property
-    def step_width(self) -> int:
-        """About how many numbers describe one step."""
-        environment = self.environment
-        return int(np.prod(environment.observation_shape)) + (
-            environment.action_count or len(environment.action_low)
-        )
-
-    @property
-    def part_rows(self) -> int:
-        """About how many rows to hold in memory, and to write to one file."""
-        return max(1, min(_ROWS_PER_PART, _NUMBERS_PER_PART // self.step_width))
-
     def tables(self, buffer: ReplayBuffer, slots: Slots) -> Iterator[pa.Table]:
         """The timeline rows for `slots`, in that order, in pieces of a bounded size."""
-        rows = max(1, _NUMBERS_PER_TABLE // (self.step_width * (1 + (self.settings.multi_steps or 1))))
+        rows = max(
+            1, _NUMBERS_PER_TABLE // (step_width(self.environment) * (1 + (self.settings.multi_steps or 1)))
+        )
         for start in range(0, len(slots), rows):
             yield self._table(buffer, slots[start : start + rows])
 

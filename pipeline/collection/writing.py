@@ -8,14 +8,12 @@ import numpy as np
 import pyarrow.parquet as pq
 
 from timeloom.pipeline.artifacts import drafting
+from timeloom.pipeline.collection.recording import Part
 from timeloom.pipeline.collection.timelines import TimelineFormat
 from timeloom.pipeline.replay.buffer import ReplayBuffer
 from timeloom.pipeline.replay.links import Slots
 from timeloom.pipeline.schema import TimelineManifest
 from timeloom.pipeline.storage import Location, PathLike
-
-Part = tuple[ReplayBuffer, Slots]
-"""Whole episodes, and the indices of the rows to write."""
 
 
 def write_timeline(

@@ -60,7 +60,7 @@ class ReplayBuffer:
         stream: ArrayLike | None = None,
         **fields: Any,
     ) -> Slots:
-        """Add one row to each of some streams (by default 0, 1, ...), and return the rows' indices.
+        """Add rows, each to its `stream` (by default 0, 1, ...), and return their indices.
 
         `fields` are `state`, `action`, `reward` and any extras, each an array or `IdLists` with an entry
         for each row. The first call fixes their names, shapes and types.
@@ -121,6 +121,32 @@ class ReplayBuffer:
         """A dense field as it was added, for any rows."""
         return np.asarray(self.columns[name].take(slots))
 
+    def snapshot(self) -> dict[str, NDArray[Any]]:
+        """All the rows, as plain arrays that `restore` takes."""
+        arrays, slots = self.links.snapshot(), np.arange(self.stored)
+        for name, column in self.columns.items():
+            batch = column.take(slots)
+            parts = batch._asdict() if isinstance(batch, IdLists) else {"values": batch}
+            arrays |= {f"{part}:{name}": array for part, array in parts.items() if array is not None}
+        return arrays
+
+    def restore(self, arrays: Mapping[str, NDArray[Any]]) -> None:
+        """Make this new buffer the one whose `snapshot` this is. Both must have the same settings."""
+        stored = len(arrays["next"])
+        if self.settings.capacity is None and stored > self.links.size:
+            self._resize(stored)
+        self.links.restore(arrays)
+        fields: dict[str, Any] = {}
+        for key, array in arrays.items():
+            part, _, name = key.partition(":")
+            if part == "values":
+                fields[name] = array
+            elif part == "offsets":
+                fields[name] = IdLists(array, arrays[f"ids:{name}"], arrays.get(f"scores:{name}"))
+        self.columns = self._first_columns(fields) if stored else {}
+        for name, column in self.columns.items():
+            column.put(np.arange(stored), fields[name])
+
     def _gather(self, slots: Slots) -> dict[str, Any]:
         if not self.columns:
             raise UsageError("the replay buffer is empty")
@@ -176,7 +202,7 @@ class ReplayBuffer:
         if self.settings.capacity is None:
             self._resize(2 * (links.added + rows))
         elif rows > links.size:
-            raise UsageError(f"{rows:,} streams do not fit a buffer with a capacity of {links.size:,}")
+            raise UsageError(f"{rows:,} rows at once do not fit a buffer with a capacity of {links.size:,}")
         elif self.settings.stack > 1 and links.added - self._settled < links.size:
             # The rows that follow those about to be overwritten lose part of their history.
             self._doubtful.append(links.windows(links.upcoming(rows), self.settings.stack).slots.ravel())
@@ -229,7 +255,6 @@ def _streams(given: ArrayLike | None, rows: int) -> Slots:
     streams = np.arange(rows) if given is None else np.asarray(given)
     if not rows or streams.shape != (rows,) or streams.dtype.kind not in "iu":
         raise UsageError("add needs one row or more, and one whole number in `stream` for each")
-    ordered = np.sort(streams)
-    if ordered[0] < 0 or ordered[-1] >= MAX_STREAMS or (ordered[1:] == ordered[:-1]).any():
-        raise UsageError(f"the streams of one call must differ, and lie between 0 and {MAX_STREAMS - 1:,}")
+    if streams.min() < 0 or streams.max() >= MAX_STREAMS:
+        raise UsageError(f"a stream's number must lie between 0 and {MAX_STREAMS - 1:,}")
     return streams

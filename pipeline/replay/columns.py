@@ -1,6 +1,7 @@
 """How a replay buffer stores one field: an array with a row for each slot, or lists of ids in a pool."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,7 +30,7 @@ class DenseColumn:
         self.values = values
 
     def checked(self, name: str, batch: Any, rows: int) -> NDArray[Any]:
-        array, stored = np.asarray(batch) if not isinstance(batch, IdLists) else np.array(None), self.values
+        array, stored = _numbers(name, batch), self.values
         if array.shape != (rows, *stored.shape[1:]):
             raise UsageError(f'"{name}" has shape {array.shape}, not {(rows, *stored.shape[1:])}')
         if array.dtype != stored.dtype and not _fits(array, stored.dtype):
@@ -108,9 +109,7 @@ def column_for(name: str, batch: Any, size: int, keep_float64: bool) -> Column:
     """An empty column for rows like those of `batch`."""
     if isinstance(batch, IdLists):
         return ListColumn(size, scored=batch.scores is not None)
-    array = np.asarray(batch)
-    if array.dtype.kind not in "biuf":
-        raise UsageError(f'"{name}" must hold numbers or id lists, not {array.dtype}')
+    array = _numbers(name, batch)
     dtype = array.dtype
     if dtype == np.float64 or name == "reward":  # A first reward of 0 must not make all rewards integers.
         dtype = np.dtype(np.float64 if keep_float64 else np.float32)
@@ -118,6 +117,13 @@ def column_for(name: str, batch: Any, size: int, keep_float64: bool) -> Column:
     if name == "allowed":  # A maximum over no action at all would be -inf, and 0 times that is NaN.
         values[BLANK] = True
     return DenseColumn(values)
+
+
+def _numbers(name: str, batch: Any) -> NDArray[Any]:
+    with suppress(ValueError):  # Rows of different lengths.
+        if (array := np.asarray(batch)).dtype.kind in "biuf":
+            return array
+    raise UsageError(f'"{name}" must be numbers, of one shape in every row')
 
 
 def _fits(array: NDArray[Any], dtype: np.dtype[Any]) -> bool:

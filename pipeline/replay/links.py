@@ -1,5 +1,6 @@
 """Which slot of a ring follows which, for episodes that arrive interleaved from parallel streams."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,8 @@ Flags = NDArray[np.bool_]
 BLANK = -1
 """The slot of a row that does not exist. Each array has a spare entry at its end, so this reads as empty."""
 _LOST = -2  # The row before was overwritten.
+_BY_SLOT = ("terminal", "truncated", "closing", "next", "previous")
+_BY_STREAM = ("latest", "running", "ended")
 
 
 def resized(array: NDArray[Any], size: int) -> NDArray[Any]:
@@ -51,37 +54,54 @@ class Links:
         return len(self.next) - 1
 
     def resize(self, size: int) -> None:
-        for name in ("terminal", "truncated", "closing", "next", "previous"):
+        for name in _BY_SLOT:
             setattr(self, name, resized(getattr(self, name), size))
+
+    def snapshot(self) -> dict[str, NDArray[Any]]:
+        by_slot = {name: getattr(self, name)[: min(self.added, self.size)] for name in _BY_SLOT}
+        return (
+            by_slot | {name: getattr(self, name) for name in _BY_STREAM} | {"added": np.array([self.added])}
+        )
+
+    def restore(self, arrays: Mapping[str, NDArray[Any]]) -> None:
+        self.added = int(arrays["added"][0])
+        for name in _BY_SLOT:
+            getattr(self, name)[: min(self.added, self.size)] = arrays[name]
+        self.latest, self.running, self.ended = (arrays[name].copy() for name in _BY_STREAM)
 
     def upcoming(self, count: int) -> Slots:
         """The slots that the next `count` rows will take."""
         return np.arange(self.added, self.added + count) % self.size
 
     def add(self, streams: Slots, terminal: Flags, truncated: Flags, closing: Flags) -> Slots:
-        """Give one row to each of `streams`, in place of the oldest rows."""
+        """Give each row to its stream, in place of the oldest rows. A stream's own rows come in order."""
         if (missing := int(streams.max()) + 1 - len(self.latest)) > 0:
             self.latest = np.pad(self.latest, (0, missing))
             self.running, self.ended = np.pad(self.running, (0, missing)), np.pad(self.ended, (0, missing))
-        if (closing & ~self.ended[streams]).any():
-            raise UsageError("a closing row must come straight after a terminal or truncated row")
         numbers = np.arange(self.added, self.added + len(streams))
-        slots, latest = numbers % self.size, self.latest[streams]
+        ends = (terminal | truncated) & ~closing
+        goes_on = ~(ends | closing)
+        latest, running, ended = self.latest[streams], self.running[streams], self.ended[streams]
+        order = streams.argsort(kind="stable")
+        if (repeats := streams[order[1:]] == streams[order[:-1]]).any():
+            later, earlier = order[1:][repeats], order[:-1][repeats]
+            latest[later], running[later], ended[later] = numbers[earlier], goes_on[earlier], ends[earlier]
+        if (closing & ~ended).any():
+            raise UsageError("a closing row must come straight after a terminal or truncated row")
+
+        slots, before = numbers % self.size, latest % self.size
         self.added += len(streams)
-        before = latest % self.size
         if self.added > self.size:
-            self.previous[self.next[slots[numbers >= self.size]]] = _LOST
+            self.previous[self.next[slots]] = _LOST
             self.previous[BLANK] = BLANK
             before[latest < self.added - self.size] = _LOST
-        before[~(self.running[streams] | closing)] = BLANK
-
+        before[~(running | closing)] = BLANK
         linked = before >= 0
         self.next[slots], self.previous[slots] = BLANK, before
         self.next[before[linked]] = slots[linked]
-        ends = (terminal | truncated) & ~closing
         self.terminal[slots], self.truncated[slots] = terminal & ends, ends & ~terminal
         self.closing[slots] = closing
-        self.latest[streams], self.running[streams], self.ended[streams] = numbers, ~(ends | closing), ends
+        self.latest[streams], self.running[streams], self.ended[streams] = numbers, goes_on, ends
         return slots
 
     def windows(self, slots: Slots, limit: int) -> Windows:
