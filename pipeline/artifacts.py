@@ -10,7 +10,7 @@ import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
@@ -176,9 +176,8 @@ def drafting(place: PathLike | Location, model: type[Manifest], overwrite: bool)
         yield draft
     finally:
         _settle(output, draft.folder, model)
-        if is_new and output.is_local:
-            with suppress(OSError):  # It only succeeds on an empty folder.
-                Path(output.path).rmdir()
+        if is_new:
+            output.remove_if_empty()
 
 
 def _settle(output: Location, staging: Location, model: type[Manifest]) -> None:

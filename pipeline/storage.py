@@ -5,7 +5,7 @@ import re
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import IO, TypeVar, cast
 
@@ -128,6 +128,11 @@ class Location:
             # Remote `rm` reads its argument as a pattern, so name each file.
             for path in self.fs.find(self.path):
                 self.fs.rm_file(path)
+
+    def remove_if_empty(self) -> None:
+        if self.is_local:
+            with suppress(OSError):
+                self.fs.rmdir(self.path)
 
     def make_parent(self) -> None:
         if self.is_local:  # Object stores have no folders, and would create a bucket.

@@ -5,7 +5,7 @@ import dataclasses
 import torch
 from torch import Tensor, nn
 
-from timeloom.pipeline.errors import UsageError, did_you_mean
+from timeloom.pipeline.errors import TimeloomError, UsageError, did_you_mean
 from timeloom.rl.algorithms.algorithm import Losses
 from timeloom.rl.algorithms.cpe_heads import CpeHeads
 from timeloom.rl.algorithms.registry import algorithm_class
@@ -37,6 +37,21 @@ class Model(nn.Module):
         children = [*self.algorithm.named_children(), *(self.heads.named_children() if self.heads else ())]
         return nn.ModuleDict({name: child for name, child in children if list(child.parameters())})
 
+    @property
+    def device(self) -> torch.device:
+        return self.boosts.device
+
+    @property
+    def learns_single_steps(self) -> bool:
+        """Some network predicts what one step brings, also where the rest learn from multi-step windows."""
+        return self.heads is not None or "reward" in self.networks
+
+    def diverged(self, sign: str) -> TimeloomError:
+        return TimeloomError(
+            f"training diverged, and no model was saved: {sign}. "
+            "Try a lower learning_rate, target_rate or gamma, or network.layer_norm=true."
+        )
+
     def scores(
         self, state: Tensor, allowed: Tensor | None = None, candidates: Tensor | None = None
     ) -> Tensor:
@@ -59,7 +74,7 @@ class Model(nn.Module):
         if self.heads is None:
             raise UsageError("this model has no CPE heads. Train it with --set cpe_heads=true.")
         immediate, values = self.heads(self.states.transform(state))
-        scales = {name: 1.0 for name in self.heads.outcomes.names} | {"reward": self.algorithm.reward_scale}
+        scales = dict.fromkeys(self.heads.outcomes.names, 1.0) | {"reward": self.algorithm.reward_scale}
         return {
             name: (immediate[..., index] * scale, values[..., index] * scale)
             for index, (name, scale) in enumerate(scales.items())

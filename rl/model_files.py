@@ -9,7 +9,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from timeloom.pipeline.artifacts import Draft, Manifest, content_id, read_manifest
-from timeloom.pipeline.errors import DataError, TimeloomError, UsageError
+from timeloom.pipeline.errors import DataError, UsageError
 from timeloom.pipeline.storage import Location, PathLike
 from timeloom.rl.algorithms.registry import algorithm_class, resolve_settings
 from timeloom.rl.model import Model
@@ -47,14 +47,11 @@ class SavedModel:
         """Of the policy as it stands, also where its exploration was changed after training."""
         return _model_id(self.manifest.weights_id, self.model)
 
-    def file(self, stem: str) -> Location:
-        return _stored_file(self.folder, self.manifest, stem)
-
 
 def publish_model(draft: Draft, model: Model, *, steps: int, dataset_id: str | None) -> ModelManifest:
     weights = model.networks.state_dict()
     if not all(tensor.isfinite().all() for tensor in weights.values()):
-        raise TimeloomError("training diverged: some weights are not finite, so the model was not saved")
+        raise model.diverged("some weights are not finite")
     content = tensor_bytes(weights)
     (draft.folder / f"{_WEIGHTS}.safetensors").write(content)
     settings, weights_id = model.settings, content_id(content)
@@ -75,7 +72,7 @@ def publish_model(draft: Draft, model: Model, *, steps: int, dataset_id: str | N
 
 def load_model(place: PathLike) -> SavedModel:
     folder, manifest = Location.of(place), read_manifest(place, ModelManifest)
-    file = _stored_file(folder, manifest, _WEIGHTS)
+    file = stored_file(folder, manifest, _WEIGHTS)
     content = file.read()
     if content_id(content) != manifest.weights_id:
         raise DataError(f"the model is damaged: {file} is not the file that was saved. Copy it again.")
@@ -95,9 +92,9 @@ def load_model(place: PathLike) -> SavedModel:
     return SavedModel(folder, manifest, model.eval().requires_grad_(False))
 
 
-def tensor_bytes(tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> bytes:
+def tensor_bytes(tensors: dict[str, Tensor]) -> bytes:
     copies = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
-    return safetensors.torch.save(copies, metadata)
+    return safetensors.torch.save(copies)
 
 
 def read_tensors(content: bytes, file: Location) -> dict[str, Tensor]:
@@ -107,7 +104,7 @@ def read_tensors(content: bytes, file: Location) -> dict[str, Tensor]:
         raise DataError(f"{file} is damaged: {error}") from None
 
 
-def _stored_file(folder: Location, manifest: ModelManifest, stem: str) -> Location:
+def stored_file(folder: Location, manifest: ModelManifest, stem: str) -> Location:
     for name in manifest.files:
         if name.startswith(stem) and name.endswith(".safetensors"):
             return folder / name

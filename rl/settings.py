@@ -159,3 +159,33 @@ RESUMABLE = frozenset(
 class CriticSettings(TrainSettings):
     twin_critics: bool = True
     """Learn two critics, and bootstrap from the lower."""
+
+
+class PolicyGradientSettings(TrainSettings):
+    reward_clip: float | None = None
+    """Rewards above this count as this in returns."""
+    normalize: bool = False
+    """Divide returns by their standard deviation within the episode."""
+    subtract_mean: bool = True
+    """When normalising, also subtract their mean."""
+    floor_at_zero: bool = False
+    """Negative returns count as 0."""
+    value_network: bool = True
+    """Subtract a learned baseline. By default there is one unless `normalize` is set."""
+    td_advantage: bool = False
+    """Use r + discount * V(s') - V(s) in place of the return less V(s)."""
+    entropy_weight: NonNegativeFloat = 0.0
+    """Of a bonus for the policy's entropy."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _normalising_drops_the_baseline(cls, values: dict[str, object]) -> dict[str, object]:
+        return {"value_network": not values.get("normalize")} | values
+
+    @model_validator(mode="after")
+    def _baseline_fits(self) -> Self:
+        if self.normalize and self.value_network:
+            raise ValueError("a value_network cannot learn normalized returns: choose one of the two")
+        if self.td_advantage and not self.value_network:
+            raise ValueError("td_advantage needs the value_network")
+        return self

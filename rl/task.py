@@ -2,12 +2,20 @@
 
 import math
 
+import numpy as np
+from numpy.typing import NDArray
+
 from timeloom.pipeline.artifacts import Record
 from timeloom.pipeline.dataset import Actions, DatasetManifest, Spread
-from timeloom.pipeline.errors import DataError, listing
+from timeloom.pipeline.errors import DataError, UsageError, listing
 from timeloom.pipeline.features.feature import Feature
+from timeloom.pipeline.features.identify import identify_feature
+from timeloom.pipeline.features.settings import FeatureSettings
 from timeloom.pipeline.progress import log
-from timeloom.pipeline.schema import Environment
+from timeloom.pipeline.schema import ActionKind, Environment
+from timeloom.rl.settings import NetworkSettings
+
+_SMALLEST_IMAGE = 16
 
 
 class Task(Record):
@@ -30,6 +38,47 @@ class Task(Record):
             longest_episode=dataset.splits["train"].longest_episode,
             environment=dataset.environment,
         )
+
+    @classmethod
+    def of_environment(
+        cls,
+        environment: Environment,
+        kind: ActionKind,
+        states: NDArray[np.float32],
+        reward: Spread,
+        longest: int,
+    ) -> "Task":
+        """With features identified from a sample of `states`, and named as `collect` names them."""
+        found = (identify_feature(i, str(i), column, FeatureSettings()) for i, column in enumerate(states.T))
+        count = range(environment.action_count or 0)
+        bounds = enumerate(zip(environment.action_low, environment.action_high, strict=True))
+        vector = [Feature(id=i, name=str(i), type="continuous_action", low=a, high=b) for i, (a, b) in bounds]
+        if kind == "parametric":
+            vector = [Feature(id=i, name=str(i), type="binary", high=1) for i in count]
+        names = tuple(map(str, count)) if kind == "discrete" else ()
+        return cls(
+            features=tuple(filter(None, found)),
+            actions=Actions(kind=kind, names=names, features=tuple(vector)),
+            reward=reward,
+            longest_episode=longest,
+            environment=environment,
+        )
+
+    def for_network(self, network: NetworkSettings) -> "Task":
+        """If the networks convolve the state, all its pixels share one scale, from 0 to 1."""
+        shape = network.image_shape or (self.environment.observation_shape if self.environment else ())
+        is_image = len(shape) in (2, 3) and sorted(shape)[-2] >= _SMALLEST_IMAGE
+        if network.encoder == "flat" or (network.encoder == "auto" and not (is_image or network.image_shape)):
+            return self
+        if len(shape) not in (2, 3) or math.prod(shape) != len(self.features):
+            raise UsageError(
+                f"the {len(self.features):,} features are not an image of the shape {shape}. "
+                "Give its height, width and channels as network.image_shape, or set network.encoder=flat."
+            )
+        low, high = min(each.low for each in self.features), max(each.high for each in self.features)
+        scale = {"type": "continuous", "mean": low, "stddev": high - low or 1.0, "reason": "a pixel"}
+        pixels = tuple(feature.model_copy(update=scale) for feature in self.features)
+        return self.model_copy(update={"features": pixels, "image_shape": shape})
 
     @property
     def typical_reward(self) -> float:
@@ -58,7 +107,7 @@ class Task(Record):
         if absent := [feature.name for feature in self.features if feature.id not in theirs]:
             return f"the model needs features that are not there: {listing(absent)}"
         if self.environment and len(theirs) != len(self.features):
-            return f"the model takes the {len(self.features)} features of {self.environment.id}, not {len(theirs)}"
+            return f"it takes the {len(self.features)} features of {self.environment.id}, not {len(theirs)}"
         ours, lists = ([each.name for each in task.features if each.is_list] for task in (self, other))
         if ours and ours != lists:
             return f"the model's id lists are {listing(ours)}, not {listing(lists)}"

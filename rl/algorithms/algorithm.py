@@ -1,6 +1,5 @@
 """What the loop asks of an algorithm."""
 
-import math
 from typing import Any, ClassVar, Generic, TypeVar
 
 from torch import Tensor, nn
@@ -30,22 +29,27 @@ class Algorithm(nn.Module, Generic[SettingsT]):
     """On top of `defaults`, when it learns in an environment."""
     scores_are_values: ClassVar[bool] = True
     """`act` gives Q-values, not logits."""
+    explores = False
+    """`explore` draws at random, so it needs no noise on top."""
+    bootstraps = True
+    """It has no use for a row that is cut off without a next state."""
+    needs_next_action = False
+    needs_probabilities = False
+    delay = 1
+    """`delayed_losses` and the target networks wait for every so many updates."""
 
     def __init__(self, task: Task, settings: SettingsT) -> None:
         super().__init__()
         self.task, self.settings = task, settings
         self.reward_scale = settings.reward_scale or task.typical_reward
-        self.delay = 1
-        """`delayed_losses` and the target networks wait for every so many updates."""
-        self.needs_next_action = False
 
     def act(self, state: Tensor, allowed: Tensor | None, candidates: Tensor | None) -> Tensor:
         """A score for each action or candidate; for continuous actions, the action."""
         raise NotImplementedError
 
-    def explore(self, state: Tensor) -> Tensor | None:
-        """A draw from a continuous policy that has its own noise."""
-        return None
+    def explore(self, state: Tensor) -> Tensor:
+        """A continuous action to try while learning online."""
+        return self.act(state, None, None)
 
     def losses(self, batch: Batch) -> Losses:
         """Scalars by name. Those that name no network are only logged."""
@@ -54,15 +58,11 @@ class Algorithm(nn.Module, Generic[SettingsT]):
     def delayed_losses(self, batch: Batch) -> Losses:
         return {}
 
-    def value_range(self) -> tuple[float, float]:
-        """The returns that the rewards allow, in scaled rewards."""
-        settings, reward = self.settings, self.task.reward
-        steps = 1 / (1 - settings.gamma) if settings.gamma < 1 else 1.0
-        if settings.gamma == 1 or settings.time_unit:
-            limit = self.task.environment.time_limit if self.task.environment else None
-            steps = max(steps, self.task.longest_episode, limit or 0)
-        boosts = [0.0, *settings.reward_boost.values()]
-        low, high = min(0.0, reward.low + min(boosts)), max(0.0, reward.high + max(boosts))
-        if math.isclose(low, high):
-            low, high = -self.reward_scale, self.reward_scale
-        return low * steps / self.reward_scale, high * steps / self.reward_scale
+    @property
+    def horizon(self) -> float:
+        """The most that the discounts of one return add up to."""
+        gamma, environment = self.settings.gamma, self.task.environment
+        steps = 1 / (1 - gamma) if gamma < 1 else 1.0
+        if gamma < 1 and not self.settings.time_unit:
+            return steps
+        return max(steps, self.task.longest_episode, (environment and environment.time_limit) or 0)

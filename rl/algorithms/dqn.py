@@ -33,25 +33,13 @@ class DQNSettings(BootstrapSettings):
 
 
 def next_action(
-    batch: Batch, settings: BootstrapSettings, next_online: Callable[[], Tensor], next_target: Tensor
+    batch: Batch, settings: BootstrapSettings, q: Callable[[Tensor], Tensor], next_target: Tensor
 ) -> Tensor:
-    """The action to bootstrap from. Q-values are [rows, actions]."""
+    """The action to bootstrap from. `q` is the learned network; Q-values are [rows, actions]."""
     if not settings.maxq:
         return batch.next_action
-    return masked_argmax(next_online() if settings.double else next_target, batch.next_allowed)
-
-
-@torch.no_grad()
-def td_target(
-    batch: Batch,
-    settings: BootstrapSettings,
-    q: Callable[[Tensor], Tensor],
-    target_q: Callable[[Tensor], Tensor],
-) -> Tensor:
-    """r + discount * Q_target(s', a')."""
-    next_target = target_q(batch.next_state)
-    action = next_action(batch, settings, lambda: q(batch.next_state), next_target)
-    return batch.reward + batch.discount * pick(next_target, action)
+    scores = q(batch.next_state) if settings.double else next_target
+    return masked_argmax(scores, batch.next_allowed)
 
 
 class DQN(Algorithm[DQNSettings]):
@@ -73,5 +61,8 @@ class DQN(Algorithm[DQNSettings]):
 
     def td_losses(self, batch: Batch, logged: Tensor) -> Losses:
         """`logged` is Q(s, a) at the logged actions."""
-        target = td_target(batch, self.settings, self.q, self.target_q)
+        with torch.no_grad():
+            following = self.target_q(batch.next_state)
+            action = next_action(batch, self.settings, self.q, following)
+            target = batch.reward + batch.discount * pick(following, action)
         return {"q": TD_LOSSES[self.settings.loss](logged, target), VALUE: logged.detach().mean()}

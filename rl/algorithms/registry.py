@@ -67,3 +67,16 @@ def resolve_settings(
     algorithm = algorithm_class(name, kind)
     layers = (algorithm.defaults, algorithm.online_defaults if online else {}, values, {"algorithm": name})
     return parse_settings(algorithm.settings_class, merged(*layers), where)
+
+
+def check_settings(values: Mapping[str, Any], where: str) -> None:
+    """Refuse settings that suit no kind of action, for when the kind is not known yet."""
+    errors = []
+    for kind in action_kinds(values["algorithm"]) if values.get("algorithm") else OFFLINE_DEFAULTS:
+        try:
+            resolve_settings(values, kind, where=where)
+        except UsageError as error:
+            errors.append(error)
+        else:
+            return
+    raise min(errors, key=lambda error: str(error).count("\n"))

@@ -47,6 +47,7 @@ class SACSettings(CriticSettings):
 
 class SAC(Algorithm[SACSettings]):
     settings_class = SACSettings
+    explores = True
     defaults = {"network": {"layer_norm": True}, "average_steps": 200}
 
     def __init__(self, task: Task, settings: SACSettings) -> None:

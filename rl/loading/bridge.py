@@ -1,6 +1,6 @@
 """Petastorm 0.12.1 on current pyarrow and NumPy. All that reaches into Petastorm is in this file.
 
-Petastorm was written for pyarrow's removed `ParquetDataset` of pieces. It gets stand-ins for those two classes,
+Petastorm was written for pyarrow's removed `ParquetDataset` and its pieces. It gets stand-ins for the two,
 under the name `pq` in its own modules; pyarrow itself stays untouched. Petastorm's `Reader` then plans,
 shuffles and feeds row groups to its thread pool, where a worker of ours decodes each one as whole columns.
 """

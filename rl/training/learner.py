@@ -1,0 +1,113 @@
+"""One update of a model: gradients, optimizer steps, target networks and the average of the weights."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from timeloom.pipeline.errors import UsageError, did_you_mean
+from timeloom.rl.batch import Batch
+from timeloom.rl.model import Model
+from timeloom.rl.training.optimizers import Descent
+
+_TARGET = "target_"
+
+
+class Learner:
+    def __init__(self, model: Model) -> None:
+        self.model, self.step = model, 0
+        networks, settings = model.networks, model.settings
+        learned = {
+            name: network
+            for name, network in networks.items()
+            if any(parameter.requires_grad for parameter in network.parameters())
+        }
+        for name in settings.optimizers.keys() - learned.keys():
+            hint = did_you_mean(name, learned)
+            raise UsageError(
+                f'optimizers has "{name}", but {settings.algorithm} learns no such network. {hint}'
+            )
+        self._descents = {name: Descent(name, network, settings) for name, network in learned.items()}
+        followed = [name for name in learned if _TARGET + name in networks]
+        self._leaders = _weights(networks[name] for name in followed)
+        self._targets = _weights(networks[_TARGET + name].eval() for name in followed)
+        self._weights = _weights(learned.values()) if settings.average_steps > 1 else []
+        self._average = [weight.clone() for weight in self._weights]
+        self._totals: dict[str, Tensor] = {}
+        self._counts: Counter[str] = Counter()
+
+    def update(self, batches: Sequence[Batch]) -> None:
+        """One step on the mean gradient of `batches`. All losses see the weights as they were before it."""
+        self.step += 1
+        settings, delayed = self.model.settings, self.step % self.model.algorithm.delay == 0
+        for batch in batches:
+            losses = self.model.losses(batch, delayed)
+            trained = [name for name in losses if name in self._descents]
+            for name in trained:
+                loss = losses[name] if len(batches) == 1 else losses[name] / len(batches)
+                torch.autograd.backward(loss, inputs=self._descents[name].parameters)
+            self._tally(losses)
+        for name in trained:
+            self._descents[name].step()
+        if delayed and self._targets:
+            torch._foreach_lerp_(self._targets, self._leaders, settings.target_rate)
+        if self._average:  # The window starts short, so that the first weights are soon forgotten.
+            rate = max(1 / settings.average_steps, 9 / (self.step + 8))
+            torch._foreach_lerp_(self._average, self._weights, rate)
+
+    def statistics(self) -> dict[str, float]:
+        """The mean of each loss and statistic since the last call."""
+        means = {
+            f"{name}_loss" if name in self._descents else name: float(self._totals[name]) / count
+            for name, count in self._counts.items()
+        }
+        for total in self._totals.values():
+            total.zero_()
+        self._counts.clear()
+        return means
+
+    def finish(self) -> None:
+        """Put the averaged weights into the model."""
+        for weight, average in zip(self._weights, self._average, strict=True):
+            weight.copy_(average)
+
+    def state(self) -> dict[str, Tensor]:
+        """All that the next update depends on, but for its batch."""
+        parts: dict[str, Mapping[str, Tensor]] = {
+            "weights": self.model.networks.state_dict(),
+            "average": {str(index): weight for index, weight in enumerate(self._average)},
+            "random": {"cpu": torch.get_rng_state()},
+            **{f"optimizer_{name}": descent.state() for name, descent in self._descents.items()},
+        }
+        if self.model.device.type == "cuda":
+            parts["random"] = {**parts["random"], "cuda": torch.cuda.get_rng_state(self.model.device)}
+        return {f"{part}/{key}": tensor for part, tensors in parts.items() for key, tensor in tensors.items()}
+
+    def restore(self, step: int, state: dict[str, Tensor]) -> None:
+        def part(name: str) -> dict[str, Tensor]:
+            prefix = f"{name}/"
+            return {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
+
+        self.step = step
+        self.model.networks.load_state_dict(part("weights"))
+        for index, average in enumerate(self._average):
+            average.copy_(state[f"average/{index}"])
+        for name, descent in self._descents.items():
+            descent.restore(part(f"optimizer_{name}"))
+        torch.set_rng_state(state["random/cpu"])
+        if self.model.device.type == "cuda" and "random/cuda" in state:
+            torch.cuda.set_rng_state(state["random/cuda"], self.model.device)
+
+    def _tally(self, losses: dict[str, Tensor]) -> None:
+        for name, value in losses.items():
+            if name not in self._totals:
+                self._totals[name] = torch.zeros_like(value)
+            self._totals[name] += value.detach()
+        self._counts.update(losses.keys())
+
+
+def _weights(networks: Iterable[nn.Module]) -> list[Tensor]:
+    """Views that share the networks' storage, and record no gradient."""
+    tensors = (tensor for network in networks for tensor in network.state_dict().values())
+    return [tensor for tensor in tensors if tensor.is_floating_point()]

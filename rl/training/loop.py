@@ -1,0 +1,87 @@
+"""The training loop, the same for every algorithm and every source of experience."""
+
+import math
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from itertools import islice
+
+from timeloom.pipeline.progress import progress
+from timeloom.rl.algorithms.algorithm import VALUE
+from timeloom.rl.model import Model
+from timeloom.rl.training.feed import Feed
+from timeloom.rl.training.learner import Learner
+
+_VALUE_MARGIN = 10
+"""How many times the largest possible return a mean value may reach before training counts as diverged."""
+
+
+def run_loop(
+    learner: Learner, feed: Feed, record: Callable[[dict[str, float]], None], save: Callable[[], None]
+) -> bool:
+    """Update until the steps are done or the feed ends. False: a signal stopped it, after a last `save`."""
+    model, settings = learner.model, learner.model.settings
+
+    def report() -> None:
+        if statistics := learner.statistics():
+            _check(model, statistics, feed.largest_reward, learner.step)
+            record(statistics | feed.statistics())
+
+    with (
+        closing(feed.batches(model, learner.step)) as batches,
+        _deferred_signals() as interrupted,
+        progress(f"Training {settings.algorithm}", settings.steps - learner.step) as advance,
+    ):
+        while learner.step < settings.steps and (group := list(islice(batches, settings.accumulate))):
+            learner.update(group)
+            advance(1)
+            stopping = interrupted.is_set()
+            saving = stopping or learner.step % settings.checkpoint_every == 0
+            if saving or learner.step % settings.log_every == 0:
+                report()  # First, so that diverged weights never replace a good checkpoint.
+            if saving:
+                save()
+            if stopping:
+                return False
+    report()
+    return True
+
+
+def _check(model: Model, statistics: dict[str, float], largest_reward: float, step: int) -> None:
+    for name, value in statistics.items():
+        if not math.isfinite(value):
+            raise model.diverged(f"by step {step:,}, {name} is {value}")
+    algorithm = model.algorithm
+    largest_boost = max(map(abs, model.settings.reward_boost.values()), default=0.0)
+    possible = max(largest_reward + largest_boost, algorithm.reward_scale) * algorithm.horizon
+    if VALUE in statistics:
+        statistics[VALUE] *= algorithm.reward_scale
+        if abs(statistics[VALUE]) > _VALUE_MARGIN * possible:
+            raise model.diverged(
+                f"by step {step:,}, values average {statistics[VALUE]:.3g}, "
+                f"and the rewards allow no return larger than {possible:.3g}"
+            )
+
+
+@contextmanager
+def _deferred_signals() -> Iterator[threading.Event]:
+    """The first Ctrl-C or SIGTERM only sets the event, so that the update can end. A second acts as usual."""
+    interrupted = threading.Event()
+    numbers = [signal.SIGINT, signal.SIGTERM] if threading.current_thread() is threading.main_thread() else []
+    usual = {number: handler for number in numbers if (handler := signal.getsignal(number)) is not None}
+
+    def restore() -> None:
+        for number, handler in usual.items():
+            signal.signal(number, handler)
+
+    def defer(*_: object) -> None:
+        interrupted.set()
+        restore()
+
+    for number in usual:
+        signal.signal(number, defer)
+    try:
+        yield interrupted
+    finally:
+        restore()

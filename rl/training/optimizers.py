@@ -1,0 +1,87 @@
+"""One network's optimizer and learning-rate schedule, chosen from torch by name."""
+
+import inspect
+import warnings
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer, lr_scheduler
+
+from timeloom.pipeline.errors import UsageError, did_you_mean
+from timeloom.rl.settings import TrainSettings
+
+_UNFIT = {"LBFGS", "SparseAdam", "ReduceLROnPlateau"}  # They need a closure, sparse gradients or a metric.
+
+
+class Descent:
+    def __init__(self, name: str, network: nn.Module, settings: TrainSettings) -> None:
+        self.parameters: list[Tensor] = [each for each in network.parameters() if each.requires_grad]
+        self.updates = 0
+        self._clip = settings.gradient_clip
+        chosen = settings.optimizers.get(name, settings.optimizer)
+        kind = _find(torch.optim, Optimizer, chosen.name, "optimizer")
+        arguments: dict[str, Any] = {"lr": chosen.learning_rate or settings.learning_rate}
+        if "fused" in inspect.signature(kind).parameters and kind is not torch.optim.Adagrad:
+            arguments["fused"] = True
+        self.optimizer: Optimizer = _build(kind, self.parameters, arguments | chosen.arguments)
+        self.scheduler: lr_scheduler.LRScheduler | None = None
+        if chosen.scheduler:
+            kind = _find(lr_scheduler, lr_scheduler.LRScheduler, chosen.scheduler, "scheduler")
+            self.scheduler = _build(kind, self.optimizer, chosen.scheduler_arguments)
+
+    def step(self) -> None:
+        if self._clip:
+            nn.utils.clip_grad_norm_(self.parameters, self._clip)
+        self.optimizer.step()
+        for parameter in self.parameters:
+            parameter.grad = None
+        self.updates += 1
+        if self.scheduler:
+            try:
+                self.scheduler.step()
+            except ValueError as error:
+                raise UsageError(f"the scheduler ended before training did: {error}") from None
+
+    def state(self) -> dict[str, Tensor]:
+        moments = self.optimizer.state_dict()["state"]
+        return {"updates": torch.tensor(self.updates)} | {
+            f"{index}.{key}": value
+            for index, entries in moments.items()
+            for key, value in entries.items()
+            if isinstance(value, Tensor)
+        }
+
+    def restore(self, state: dict[str, Tensor]) -> None:
+        moments: dict[int, dict[str, Tensor]] = {}
+        for name, value in state.items():
+            if name != "updates":
+                index, _, key = name.partition(".")
+                moments.setdefault(int(index), {})[key] = value
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})
+        self.updates = int(state["updates"])
+        if self.scheduler:  # Played again, since a schedule's own state can only be pickled.
+            with warnings.catch_warnings(action="ignore", category=UserWarning):
+                for _ in range(self.updates):
+                    self.scheduler.step()
+
+
+def _find(module: ModuleType, base: type, name: str, what: str) -> Any:
+    known = {
+        key: kind
+        for key, kind in vars(module).items()
+        if isinstance(kind, type) and issubclass(kind, base) and kind is not base
+        if key not in _UNFIT and not key.startswith("_")
+    }
+    for key, kind in known.items():
+        if key.casefold() == name.casefold():
+            return kind
+    raise UsageError(f'"{name}" is not a usable {what}. {did_you_mean(name, known)}')
+
+
+def _build(kind: type, first: Any, arguments: dict[str, Any]) -> Any:
+    try:
+        return kind(first, **{key: tuple(v) if isinstance(v, list) else v for key, v in arguments.items()})
+    except (TypeError, ValueError, RuntimeError, AttributeError) as error:
+        raise UsageError(f"cannot build {kind.__name__} with {arguments}: {error}") from None
