@@ -1,1 +1,11 @@
 """Entry points: the command line, spark-submit scripts and run configs."""
+
+from typing import TYPE_CHECKING
+
+from timeloom.pipeline.exports import lazy_exports
+
+if TYPE_CHECKING:
+    from timeloom.jobs.runs import run
+
+__all__ = ["run"]
+__getattr__ = lazy_exports(__name__, {"run": "runs"})

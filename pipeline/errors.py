@@ -2,12 +2,18 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import Any
 
 
 class TimeloomError(Exception):
     """A failure whose message names the cause, the place and the fix."""
 
     exit_status = 1
+
+    def __init__(self, message: str, result: dict[str, Any] | None = None) -> None:
+        super().__init__(message)
+        self.result = result or {}
+        """What was found out before the failure, such as the audit."""
 
 
 class UsageError(TimeloomError):

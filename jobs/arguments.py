@@ -1,0 +1,210 @@
+"""The commands and their flags. A flag's name, with underscores, is the setting that it gives.
+
+Values stay text here: the settings check them. This module imports nothing heavy, so that help is instant.
+"""
+
+import argparse
+from typing import Any, NoReturn
+
+from timeloom.pipeline.errors import UsageError, did_you_mean
+
+_ENV = "a Gymnasium id, or module:Name"
+_MODEL = "a model's folder"
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, argument_default=argparse.SUPPRESS, **options)
+        self.flags: list[str] = []
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}. See {self.prog} --help.")
+
+    def flag(self, usage: str, meaning: str, **options: Any) -> None:
+        """`usage` is such as "--rows N". Without a placeholder it is a switch; with "..." it may repeat."""
+        name, _, placeholder = usage.partition(" ")
+        if not placeholder:
+            options["action"] = "store_true"
+        else:
+            options["metavar"] = placeholder.removesuffix("...")
+            if placeholder.endswith("..."):
+                options["action"], meaning = "append", f"{meaning}; may repeat"
+        self.flags.append(name)
+        self.add_argument(name, help=meaning, **options)
+
+    def need(self, usage: str, meaning: str, **options: Any) -> None:
+        self.flag(usage, meaning, required=True, **options)
+
+    def output(self, placeholder: str = "DIR", meaning: str = "the folder or URL to write") -> None:
+        self.need(f"--output {placeholder}", meaning)
+        self.flag("--overwrite", "replace earlier output")
+
+    def seed(self) -> None:
+        self.flag("--seed N", "the same seed gives the same result (default 0)")
+
+    def spark(self) -> None:
+        self.flag("--master URL", "Spark's master, or sc://... for Spark Connect (default: this machine)")
+        self.flag("--conf KEY=VALUE...", "a Spark setting")
+
+    def source(self) -> None:
+        self.need("--input SRC", "a file, folder or URL (Parquet, ORC, JSON Lines, CSV), or table:db.name")
+        self.flag("--map OURS=THEIRS...", "your name for a column, such as reward=click")
+        self.flag("--features GLOB...", "columns that are state features")
+        self.flag("--bandit", "each row is an episode of one step")
+        self.flag("--from-ds D", "the first date to take")
+        self.flag("--to-ds D", "the last date to take")
+        self.flag("--lookahead-days N", "later days to read for what came next")
+        self.flag("--episode-end terminal|truncated", "what an episode's last row is, in a log without flags")
+        self.flag("--on-bad-rows fail|quarantine", "stop (default), or set them aside")
+        self.spark()
+        self.seed()
+
+    def multi_steps(self) -> None:
+        self.flag("--multi-steps K", "keep up to K following steps in each row")
+
+
+def _run(parser: _Parser) -> None:
+    """run every stage, from a YAML file or a built-in config"""
+    parser.add_argument("config", metavar="CONFIG", help="a YAML file, or the built-in name cartpole")
+    parser.output()
+    parser.seed()
+    parser.spark()
+
+
+def _collect(parser: _Parser) -> None:
+    """play a Gym environment and write a timeline"""
+    parser.need("--env ID", _ENV)
+    parser.need("--rows N", "exactly how many steps to log", type=int)
+    parser.output()
+    parser.flag("--domain discrete|parametric|continuous|mdn_rnn", "how actions are written")
+    parser.multi_steps()
+    parser.flag("--policy MODEL", "the model that plays (default: random play)")
+    parser.flag("--epsilon E", "the share of random decisions")
+    parser.flag("--temperature T", "draw from the softmax of the model's scores")
+    parser.flag("--noise S", "Gaussian noise on continuous actions, in halves of their range")
+    parser.flag("--ds D", "the date of every row")
+    parser.seed()
+
+
+def _import_minari(parser: _Parser) -> None:
+    """turn a Minari dataset into a timeline"""
+    parser.need("--dataset ID", "a local Minari dataset's id, or its folder")
+    parser.output()
+    parser.multi_steps()
+
+
+def _export_minari(parser: _Parser) -> None:
+    """turn a timeline into a local Minari dataset"""
+    parser.need("--input DIR", "a one-step timeline")
+    parser.need("--dataset ID", "the id to give it, such as cartpole/random-v0")
+    parser.flag("--overwrite", "replace a dataset with that id")
+
+
+def _validate(parser: _Parser) -> None:
+    """audit a log or a timeline"""
+    parser.source()
+
+
+def _timeline(parser: _Parser) -> None:
+    """turn a log into a timeline"""
+    parser.source()
+    parser.output(meaning="the folder, URL or table:db.name to write")
+    parser.multi_steps()
+
+
+def _prepare(parser: _Parser) -> None:
+    """turn a log or a timeline into a dataset: audit, split, fit features, shuffle"""
+    parser.source()
+    parser.output()
+    parser.multi_steps()
+    parser.flag("--select-fraction F", "the share of episodes for choosing among models")
+    parser.flag("--eval-fraction F", "the share of episodes for the verdict")
+    parser.flag("--split-by COLUMN", "rows with the same value stay together (default mdp_id)")
+    parser.flag("--eval-from-ds D", "evaluate on the episodes from this date on")
+
+
+def _features(parser: _Parser) -> None:
+    """show the feature types of a dataset or a model, and why they were chosen"""
+    parser.need("--input DIR", "a dataset or a model")
+    parser.flag("--output FILE", "write them as a ReAgent normalisation file")
+    parser.flag("--overwrite", "replace that file")
+
+
+def _train(parser: _Parser) -> None:
+    """learn a policy from a dataset, or online"""
+    parser.flag("--data DIR", "the dataset")
+    parser.flag("--env ID", f"learn online instead, in {_ENV}")
+    parser.output("MODEL")
+    parser.flag("--algorithm A", "by default, a sound one for the kind of action")
+    parser.flag("--steps N", "updates in all")
+    parser.flag("--gamma G", "the discount (default 0.99)")
+    parser.flag("--time-unit U", "discount by gamma^(time_diff/U)")
+    parser.flag("--device auto|cpu|cuda", "where to train")
+    parser.flag("--resume", "go on from the last checkpoint")
+    parser.seed()
+
+
+def _evaluate(parser: _Parser) -> None:
+    """estimate from logs whether a policy beats the logged one"""
+    parser.flag("--data DIR", "the dataset")
+    parser.flag("--model MODEL...", _MODEL)
+    parser.flag("--scores FILE", "a score table, in place of --data and --model")
+    parser.output()
+    parser.flag("--gamma G", "the discount (default: the model's)")
+    parser.flag("--time-unit U", "for --scores: discount by gamma^(time_diff/U)")
+    parser.flag("--horizon H", "how many steps a return covers")
+    parser.flag("--min-effect X", "the gain that counts as better")
+    parser.seed()
+
+
+def _rollout(parser: _Parser) -> None:
+    """measure a policy's true return in a simulator"""
+    parser.need("--env ID", _ENV)
+    parser.need("--model MODEL", _MODEL)
+    parser.flag("--episodes N", "how many to average (default 100)")
+    parser.flag("--horizon H", "how many steps a return covers")
+    parser.flag("--gamma G", "the discount (default: the model's)")
+    parser.seed()
+
+
+def _scripts(parser: _Parser) -> None:
+    """print the folder of the spark-submit scripts"""
+
+
+_COMMANDS = (
+    _run,
+    _collect,
+    _validate,
+    _timeline,
+    _prepare,
+    _features,
+    _train,
+    _evaluate,
+    _rollout,
+    _import_minari,
+    _export_minari,
+    _scripts,
+)
+
+
+def parse_arguments(arguments: list[str]) -> dict[str, Any]:
+    """`command`, and the flags that were given."""
+    top = _Parser(prog="timeloom", description="Offline reinforcement learning from logged decisions.")
+    top.flag("--version", "print the version")
+    commands = top.add_subparsers(dest="command", metavar="COMMAND", parser_class=_Parser)
+    parsers = {}
+    for define in _COMMANDS:
+        name = define.__name__.strip("_").replace("_", "-")
+        parsers[name] = parser = commands.add_parser(name, help=define.__doc__, description=define.__doc__)
+        define(parser)
+        parser.flag("--set KEY=VALUE...", "any other setting")
+        parser.flag("--json", "print one JSON object, not a summary")
+        parser.flag("--result FILE", "save that object, with the exit status")
+    if arguments and not arguments[0].startswith("-"):
+        if arguments[0] not in parsers:
+            raise UsageError(f'unknown command "{arguments[0]}". {did_you_mean(arguments[0], parsers)}')
+        known = [*parsers[arguments[0]].flags, "--help"]
+        for flag in (word.partition("=")[0] for word in arguments if word.startswith("--") and word != "--"):
+            if flag not in known:
+                raise UsageError(f"{arguments[0]} has no flag {flag}. {did_you_mean(flag, known)}")
+    return vars(top.parse_args(arguments or ["--help"]))

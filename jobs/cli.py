@@ -1,0 +1,111 @@
+"""The `timeloom` command: run one command, report its result or its error, and exit with its status."""
+
+import json
+import logging
+import os
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from typing import Any, NoReturn
+
+from timeloom.jobs.arguments import parse_arguments
+from timeloom.pipeline.errors import TimeloomError
+
+
+def main(arguments: list[str] | None = None) -> NoReturn:
+    sys.exit(execute(sys.argv[1:] if arguments is None else arguments))
+
+
+def execute(arguments: list[str]) -> int:
+    """Run a command line and return its exit status."""
+    # Read apart from the rest, so that a mistake in the other flags is reported in these forms too.
+    as_json, result_file = "--json" in arguments, _value_of("--result", arguments)
+    command, failure = "", None
+    try:
+        flags = parse_arguments(arguments)
+        if flags.pop("version", False):
+            from importlib.metadata import version
+
+            print(f"timeloom {version('timeloom')}")
+            return 0
+        from timeloom.jobs.commands import run_command
+
+        command = flags.pop("command")
+        with _messages(), redirect_stdout(sys.stderr):  # What an environment prints must not spoil the JSON.
+            result = run_command(command, {key: flags[key] for key in flags.keys() - {"json", "result"}})
+    except (Exception, KeyboardInterrupt) as error:
+        failure = _explained(error)
+        result = failure.result | {"error": str(failure)}
+    if as_json:
+        print(_strict_json(result))
+    elif failure is None or failure.result:
+        from timeloom.jobs.summaries import print_summary
+
+        print_summary(command, result)
+    status = _fail(failure) if failure else 0
+    if result_file:
+        from timeloom.pipeline.storage import Location
+
+        try:
+            Location.of(result_file).write(f"{_strict_json(result | {'exit_status': status})}\n".encode())
+        except TimeloomError as error:
+            return max(_fail(error), status)
+    return status
+
+
+def _explained(error: BaseException) -> TimeloomError:
+    if os.environ.get("TIMELOOM_DEBUG"):
+        traceback.print_exception(error)
+    if isinstance(error, TimeloomError):
+        return error
+    if isinstance(error, KeyboardInterrupt):
+        return TimeloomError(str(error) or "interrupted")
+    from timeloom.pipeline.storage import redact
+
+    text = redact("\n".join(str(error).splitlines()[:3]))
+    return TimeloomError(f"{type(error).__name__}: {text}\nSet TIMELOOM_DEBUG=1 to see where this happened.")
+
+
+def _fail(error: TimeloomError) -> int:
+    sys.stdout.flush()
+    print(f"error: {error}", file=sys.stderr)
+    return error.exit_status
+
+
+def _value_of(flag: str, arguments: list[str]) -> str | None:
+    for word, following in zip(reversed(arguments), ["", *reversed(arguments)], strict=False):
+        if word == flag and not following.startswith("--"):
+            return following
+        if word.startswith(f"{flag}="):
+            return word.partition("=")[2]
+    return None
+
+
+def _strict_json(result: dict[str, Any]) -> str:
+    """A number that is not finite becomes null."""
+    return json.dumps(json.loads(json.dumps(result), parse_constant=lambda _: None))
+
+
+class _Messages(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        from timeloom.pipeline.progress import console
+
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        console.print(prefix + record.getMessage())
+
+
+@contextmanager
+def _messages() -> Iterator[None]:
+    """Show Timeloom's log on stderr, above any progress bar."""
+    log, handler = logging.getLogger("timeloom"), _Messages()
+    level, propagate = log.level, log.propagate
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)
+        log.propagate = propagate

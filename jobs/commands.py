@@ -1,0 +1,87 @@
+"""From a command's flags to the public function that does its work."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from timeloom import jobs, pipeline, rl
+from timeloom.jobs.playing import collect_with_model, rollout_model
+from timeloom.jobs.yaml_text import parse_assignments
+from timeloom.pipeline import spark
+from timeloom.pipeline.errors import DataError, UsageError
+from timeloom.pipeline.settings import merged
+
+Result = dict[str, Any]
+
+_PYTHON_ONLY = {"spark", "to", "on_metrics"}
+
+
+def run_command(command: str, flags: dict[str, Any]) -> Result:
+    for name in flags.keys() & {"map", "conf"}:
+        flags[name] = _pairs(name, flags[name])
+    values = merged(*parse_assignments(flags.pop("set", [])), flags)
+    for name in values.keys() & _PYTHON_ONLY:
+        raise UsageError(f'unknown setting "{name}"')
+    return _COMMANDS[command](**values)
+
+
+def _pairs(flag: str, words: list[str]) -> dict[str, str]:
+    pairs: dict[str, str] = {}
+    for word in words:
+        key, equals, value = word.partition("=")
+        if not key or not equals:
+            raise UsageError(f'--{flag} takes two parts with "=" between them, not "{word}"')
+        if pairs.setdefault(key.strip(), value) != value:
+            raise UsageError(f'--{flag} gives "{key}" twice')
+    return pairs
+
+
+def _validate(input: str, **settings: Any) -> Result:
+    result = spark.validate(input, **settings)
+    if errors := [problem for problem in result["problems"] if problem["severity"] == "error"]:
+        kinds = "one kind" if len(errors) == 1 else f"{len(errors)} kinds"
+        raise DataError(f"the audit found {kinds} of fault", result)
+    return result
+
+
+def _features(input: str, output: str | None = None, **settings: Any) -> Result:
+    if output is None and settings:
+        raise UsageError(f"{', '.join(settings)} only applies with --output")
+    written = {} if output is None else pipeline.write_reagent_file(input, output, **settings)
+    return pipeline.describe_features(input) | written
+
+
+def _train(data: str | None = None, env: str | None = None, **settings: Any) -> Result:
+    if data is not None and env is None:
+        return rl.train(data, **settings)
+    if env is not None and data is None:
+        return rl.train_online(env, **settings)
+    raise UsageError("train takes either --data, to learn from a dataset, or --env, to learn online")
+
+
+def _evaluate(
+    data: str | None = None, model: list[str] | None = None, scores: str | None = None, **settings: Any
+) -> Result:
+    if scores is not None and data is None and model is None:
+        return rl.evaluate_scores(scores, **settings)
+    if scores is not None or data is None or model is None:
+        raise UsageError("evaluate takes either --data and --model, or --scores and --gamma")
+    if len(model) > 1:
+        raise UsageError("evaluate takes one --model")
+    return rl.evaluate(data, model[0], **settings)
+
+
+_COMMANDS: dict[str, Callable[..., Result]] = {
+    "run": lambda **values: jobs.run(**values),
+    "collect": collect_with_model,
+    "validate": _validate,
+    "timeline": lambda input, **values: spark.timeline(input, **values),
+    "prepare": lambda input, **values: spark.prepare(input, **values),
+    "features": _features,
+    "train": _train,
+    "evaluate": _evaluate,
+    "rollout": rollout_model,
+    "import-minari": lambda **values: pipeline.import_minari(**values),
+    "export-minari": lambda input, dataset, **values: pipeline.export_minari(input, dataset, **values),
+    "scripts": lambda **_: {"folder": str(Path(__file__).resolve().parent)},
+}

@@ -1,0 +1,23 @@
+"""Collection and rollouts with a model that is given by its path. `pipeline` itself cannot load one."""
+
+from typing import Any
+
+from timeloom import pipeline, rl
+from timeloom.pipeline.errors import UsageError
+from timeloom.pipeline.storage import PathLike
+
+
+def collect_with_model(
+    env: str, rows: int, output: PathLike, policy: str | None = None, temperature: Any = None, **settings: Any
+) -> dict[str, Any]:
+    if policy is None and temperature is not None:
+        raise UsageError("a temperature needs a model: give it with --policy")
+    softmax = {} if temperature is None else {"kind": "softmax", "temperature": temperature}
+    player = None if policy is None else rl.load_policy(policy, **softmax)
+    return pipeline.collect(env, rows, output, policy=player, **settings)
+
+
+def rollout_model(env: str, model: PathLike, **settings: Any) -> dict[str, Any]:
+    """Discounted as the model was in training, unless the settings say otherwise."""
+    policy = rl.load_policy(model)
+    return pipeline.rollout(env, policy, **{"gamma": policy.gamma, "time_unit": policy.time_unit} | settings)

@@ -1,0 +1,97 @@
+"""The config of `run`: one section for each stage, with that stage's own settings."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import Field, PositiveFloat, model_validator
+
+from timeloom.jobs.yaml_text import read_yaml
+from timeloom.pipeline.collection.settings import CollectSettings, Count, RolloutSettings
+from timeloom.pipeline.errors import UsageError, listing
+from timeloom.pipeline.etl_settings import PrepareSettings, TimelineSettings
+from timeloom.pipeline.settings import Seed, Settings, merged, parse_settings
+from timeloom.pipeline.storage import Location, PathLike
+from timeloom.rl.algorithms.registry import check_settings
+from timeloom.rl.cpe.settings import EvaluateSettings
+
+_BUILT_IN = Path(__file__).parent / "configs"
+
+
+class CollectStage(CollectSettings):
+    env: str
+    """A Gymnasium id, or `module:Name`."""
+    rows: Count
+    """How many steps to log."""
+    policy: str | None = None
+    """The model that plays. By default, play is random."""
+    temperature: PositiveFloat | None = None
+    """Draw from the softmax of that model's scores."""
+
+
+class RolloutStage(RolloutSettings):
+    env: str | None = None
+    """By default the one that was collected from."""
+
+
+class RunConfig(Settings):
+    seed: Seed = 0
+    """For each stage that has no seed of its own."""
+    master: str | None = None
+    """For each Spark stage that has none of its own."""
+    conf: dict[str, str | int | float | bool] = {}
+    """Settings for each Spark stage."""
+    input: Annotated[str, Field(min_length=1)] | None = None
+    """The log or timeline to start from, as for `--input`."""
+    collect: CollectStage | None = None
+    """In place of `input`, play an environment."""
+    timeline: TimelineSettings | None = None
+    """With this section, `input` first becomes a timeline. Without it, `prepare` reads `input` itself."""
+    prepare: PrepareSettings = PrepareSettings()
+    """The settings of `prepare`."""
+    train: dict[str, Any] = {}
+    """The settings of `train`."""
+    evaluate: EvaluateSettings = EvaluateSettings()
+    """The settings of `evaluate`."""
+    rollout: RolloutStage | None = None
+    """With this section, the model's true value is measured too."""
+
+    @model_validator(mode="after")
+    def _starts_somewhere(self) -> Self:
+        if (self.input is None) == (self.collect is None):
+            raise ValueError(
+                "a run needs either `input`, a log to read, or `collect`, an environment to play"
+            )
+        if self.timeline and self.collect:
+            raise ValueError("`collect` already writes a timeline, so leave out the section `timeline`")
+        if self.rollout and not (self.rollout.env or self.collect):
+            raise ValueError("`rollout` needs an `env`")
+        return self
+
+    def stage(self, name: str) -> dict[str, Any]:
+        """The settings that were given for a stage, over those that the stages share."""
+        section = getattr(self, name)
+        own = section if isinstance(section, dict) else section.model_dump(mode="json", exclude_unset=True)
+        spark = {"master": self.master, "conf": self.conf} if name in ("timeline", "prepare") else {}
+        return merged({"seed": self.seed}, spark, own)
+
+
+def load_config(config: PathLike | Mapping[str, Any], overrides: Mapping[str, Any]) -> RunConfig:
+    """Check every stage's settings, so that a mistake in the last costs no time."""
+    given = config if isinstance(config, Mapping) else read_yaml(_config_file(config))
+    # A section with nothing under it is YAML's null, and means the stage with its defaults.
+    sections = RunConfig.model_fields.keys() - {"seed", "master", "input"}
+    given = {key: {} if value is None and key in sections else value for key, value in given.items()}
+    checked = parse_settings(RunConfig, merged(given, overrides))
+    check_settings(checked.train, "train.")
+    return checked
+
+
+def _config_file(config: PathLike) -> Location:
+    built_in = {file.stem: file for file in sorted(_BUILT_IN.glob("*.yaml"))}
+    file = Location.of(config)
+    if config in built_in and not file.fs.isfile(file.path):
+        return Location.of(built_in[str(config)])
+    if not file.exists():
+        raise UsageError(f"there is no config at {file}. The built-in ones are: {listing(built_in)}.")
+    return file

@@ -1,0 +1,8 @@
+"""`spark-submit timeline.py FLAGS` is `timeloom timeline FLAGS`, in the submitted job's own session."""
+
+import sys
+
+from timeloom.jobs.cli import main
+
+if __name__ == "__main__":
+    main(["timeline", *sys.argv[1:]])
