@@ -143,4 +143,5 @@ def _observations(space: Space, features: Features) -> Any:
     if isinstance(space, spaces.Box):
         return features.reshape(len(features), *space.shape).astype(space.dtype)
     each = [spaces.unflatten(space, row) for row in features]
-    return concatenate(space, each, create_empty_array(space, len(each)))
+    columns: Any = create_empty_array(space, len(each))
+    return concatenate(space, each, columns)

@@ -78,6 +78,12 @@ def store(buffer: ReplayBuffer, rows: Rows) -> None:
     buffer.add(**rows)
 
 
+def in_episode_order(buffer: ReplayBuffer) -> Slots:
+    """The rows of a buffer that has not wrapped around, less the closing ones."""
+    slots = np.flatnonzero(~buffer.links.closing[: buffer.stored])
+    return slots[np.argsort(buffer.field("mdp_id", slots), kind="stable")]
+
+
 def _parts(simulator: Simulator, actor: Actor, rows: int, advance: Callable[[int], None]) -> Iterator[Part]:
     """Play in rounds, each of as many episodes as are likely to be needed, so few are played in vain."""
     played = 0
@@ -92,8 +98,7 @@ def _parts(simulator: Simulator, actor: Actor, rows: int, advance: Callable[[int
                 transitions = len(step["closing"]) - int(np.count_nonzero(step["closing"]))
                 advance(max(0, min(transitions, rows - played)))
                 played += transitions
-        slots = np.flatnonzero(~buffer.links.closing[: buffer.stored])
-        slots = slots[np.argsort(buffer.field("mdp_id", slots), kind="stable")][: rows - before]
+        slots = in_episode_order(buffer)[: rows - before]
         # Only the very last episode can be cut short. The row that followed holds its next state and action.
         buffer.links.truncated[slots[-1]] = not buffer.links.terminal[slots[-1]]
         yield buffer, slots
