@@ -152,7 +152,7 @@ def arrange(
     ticks = sequence_number[order] if clock.time_unit else np.arange(len(order))
     # Unsigned, so that the gap between any two sequence numbers fits.
     elapsed = (ticks - np.repeat(ticks[first], lengths)).view(np.uint64).astype(np.float64)
-    earlier_cuts = np.cumsum(truncated[order]) - truncated[order]
+    earlier_cuts: Ints = np.cumsum(truncated[order]) - truncated[order]
     counts = (elapsed < clock.end) & (earlier_cuts == np.repeat(earlier_cuts[first], lengths))
     kept = np.add.reduceat(counts, first, dtype=np.int64)
     last = order[first + kept - 1]

@@ -131,7 +131,7 @@ def ratios(episodes: Episodes) -> Floats:
 
 def relative(log_weights: Floats) -> Floats:
     """Weights as shares of the largest, which cannot overflow."""
-    return np.exp(log_weights - np.nan_to_num(log_weights.max(), neginf=0))
+    return np.exp(log_weights - float(np.nan_to_num(log_weights.max(), neginf=0)))
 
 
 def bellman_errors(scores: Scores) -> Floats:
