@@ -22,7 +22,7 @@ _BLOCK_BYTES = 2**24
 class TextTable:
     cells: pa.Table
     """Trimmed strings; an empty cell is null. Blank rows and repeats of the header are left out."""
-    file: Location
+    file: Location | str
     separator: str
 
     def numbers(self, names: Iterable[str]) -> dict[str, pa.ChunkedArray]:

@@ -1,17 +1,27 @@
 """From a user's `SRC` to a `Source`."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
-from pyspark.sql.types import ArrayType, MapType
 
-from timeloom.pipeline.artifacts import read_manifest
-from timeloom.pipeline.errors import UsageError
-from timeloom.pipeline.schema import ActionKind, Names, TimelineManifest, columns
+from timeloom.pipeline.errors import listing
+from timeloom.pipeline.schema import Names
 from timeloom.pipeline.source_settings import SourceSettings
+from timeloom.pipeline.spark.sources.bandit import as_single_steps
+from timeloom.pipeline.spark.sources.conversion import Conversion
+from timeloom.pipeline.spark.sources.form import Form, find_form
+from timeloom.pipeline.spark.sources.manifests import merge_names
+from timeloom.pipeline.spark.sources.opening import open_table
+from timeloom.pipeline.spark.sources.roles import OURS, Roles, assign_roles
 from timeloom.pipeline.spark.sources.source import ORIGINAL, UNPARSABLE, Source
-from timeloom.pipeline.storage import Location, PathLike
+from timeloom.pipeline.spark.sources.survey import Survey, take_survey
+from timeloom.pipeline.spark.sources.table import FAULT, LINE, Dates, Table
+from timeloom.pipeline.spark.sources.times import read_day
+from timeloom.pipeline.spark.sources.vocabulary import Vocabulary, build_vocabulary
+from timeloom.pipeline.storage import PathLike
+
+_READ = "_timeloom_read_"
 
 
 def read_source(
@@ -19,35 +29,85 @@ def read_source(
     source: PathLike | DataFrame,
     settings: SourceSettings,
     carry: Sequence[str] = (),
-    dates: tuple[str | None, str | None] = (None, None),
+    dates: Dates = (None, None),
+    optional: Collection[str] = ("reward",),
 ) -> Source:
-    """The table at `source`, with Timeloom's column names and types."""
-    manifest = None
-    if isinstance(source, DataFrame):
-        frame = source
-    else:
-        place = Location.of(source)
-        if not place.exists():
-            raise UsageError(f"there is no table at {place}: the path does not exist")
-        paths = [place.path]
-        if (place / TimelineManifest.file_name).exists():
-            manifest = read_manifest(place, TimelineManifest)
-            paths = [(place / name).path for name in manifest.files]
-        frame = spark.read.option("basePath", place.path).parquet(*paths)
-    kind: ActionKind = "discrete"
-    if isinstance(frame.schema["action"].dataType, MapType):
-        kind = "parametric" if "possible_actions" in frame.columns else "continuous"
-    steps = None
-    if not manifest and isinstance(frame.schema["reward"].dataType, ArrayType):
-        steps = frame.agg(F.max(F.size("reward"))).collect()[0][0]
-    ours = [column.name for column in columns(kind) if column.name in frame.columns]
-    nothing = F.lit(None).cast("string")
-    frame = frame.select(*dict.fromkeys([*ours, *carry]), nothing.alias(UNPARSABLE), nothing.alias(ORIGINAL))
+    """The table at `source`, with Timeloom's column names and types.
+
+    `carry` names further columns to keep, and `optional` those required ones that the caller can do without.
+    Rows outside `dates` are for the caller to drop: some may be there, and their names are not looked at.
+    """
+    table = open_table(spark, source, settings, [*OURS, *settings.map.values(), *settings.features], dates)
+    roles = assign_roles(table, settings, carry, optional)
+    rows = _rows_in_use(table, roles, settings, dates)
+    form = find_form(table, rows, roles, settings)
+    survey = take_survey(rows, form, settings)
+    states, actions = _vocabulary(form, survey, "features"), _vocabulary(form, survey, "action_features")
+    frame = _convert(
+        Conversion(form, survey, {"features": states, "action_features": actions}, settings.time_zone)
+    )
+    names = Names(
+        features=states.names,
+        action_features=actions.names,
+        categories=states.categories,
+        action_categories=actions.categories,
+    )
+    notes = [*table.notes, *roles.notes, *form.notes, *survey.notes, *states.notes, *actions.notes]
+    if texts := [name for (_, name), values in survey.categories.items() if values]:
+        notes.append(f"Features read as categories: {listing(texts)}.")
     return Source(
-        frame.withColumn("ds", F.col("ds").cast("string")) if "ds" in ours else frame,
-        settings.action_kind or (manifest.action_kind if manifest else kind),
-        "next_state_features" in ours,
-        manifest.multi_steps if manifest else steps,
-        manifest.names if manifest else Names(),
-        manifest.environment if manifest else None,
+        as_single_steps(frame) if settings.bandit else frame,
+        form.action_kind,
+        roles.is_timeline,
+        form.multi_steps,
+        merge_names(table.manifest.names, names, table.place) if table.manifest else names,
+        table.manifest.environment if table.manifest else None,
+        tuple(notes),
+    )
+
+
+def _rows_in_use(table: Table, roles: Roles, settings: SourceSettings, dates: Dates) -> DataFrame:
+    """A row that does not parse may have its values in the wrong columns, so it has no say."""
+    rows = table.frame.filter(F.col(FAULT).isNull()) if table.from_text else table.frame
+    if not any(dates) or "ds" not in roles.ours:
+        return rows
+    day = read_day(roles.ours["ds"], settings.date_order, settings.time_zone).getField("value")
+    return rows.filter(F.coalesce(day.between(dates[0] or "0", dates[1] or "A"), F.lit(True)))
+
+
+def _vocabulary(form: Form, survey: Survey, space: str) -> Vocabulary:
+    spaces = (space, "id_lists") if space == "features" else (space,)
+    keys = [name for found, name in survey.keys if found in spaces]
+    keys += [field.name for field in form.roles.id_lists if "id_lists" in spaces]
+    for name in form.columns():
+        if form.space(name) == space and form.needs_reading(name) and not form.depth(name):
+            keys += [key for part in form.entries(name, form.roles.ours.get(name)) for key in part.keys or ()]
+    texts = {name: values for (found, name), values in survey.categories.items() if found == space}
+    return build_vocabulary(keys, texts)
+
+
+def _convert(conversion: Conversion) -> DataFrame:
+    form = conversion.form
+    table, roles = form.table, form.roles
+    to_read = list(filter(form.needs_reading, form.columns()))
+    frame = table.frame.select("*", *(conversion.read(name).alias(_READ + name) for name in to_read))
+    values = [
+        F.col(f"{_READ}{name}.value") if name in to_read else roles.ours[name].column
+        for name in form.columns()
+    ]
+    faults = [
+        *([F.col(FAULT)] if table.from_text else []),
+        *(F.col(f"{_READ}{name}.fault") for name in to_read),
+    ]
+    fault = F.coalesce(*faults, F.lit(None).cast("string"))
+    used = (field.column.alias(field.name) for field in roles.used())
+    original = F.col(LINE) if table.from_text else F.to_json(F.struct(*used))
+    return frame.select(
+        *(
+            value.cast(form.type_of(name)).alias(name)
+            for name, value in zip(form.columns(), values, strict=True)
+        ),
+        *(field.column.alias(field.name) for field in roles.carried),
+        fault.alias(UNPARSABLE),
+        F.when(fault.isNotNull(), original).alias(ORIGINAL),
     )

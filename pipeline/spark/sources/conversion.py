@@ -1,0 +1,165 @@
+"""The expression that reads each of Timeloom's columns from the user's."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+
+from pyspark.sql import Column
+from pyspark.sql import functions as F
+from pyspark.sql import types as T
+
+from timeloom.pipeline.spark.sources import scalars, times
+from timeloom.pipeline.spark.sources.containers import (
+    Entries,
+    constants,
+    first_fault,
+    pairs_in,
+    read_list,
+    unparsed,
+)
+from timeloom.pipeline.spark.sources.form import ACTIONS, Form
+from timeloom.pipeline.spark.sources.identifiers import feature_id, feature_id_of, item_id_of
+from timeloom.pipeline.spark.sources.scalars import as_text, let, reading
+from timeloom.pipeline.spark.sources.survey import Survey
+from timeloom.pipeline.spark.sources.table import Field
+from timeloom.pipeline.spark.sources.vocabulary import Vocabulary
+
+_IF_CATEGORY = "; if it is a category, list the feature in the setting categorical"
+
+
+@dataclass(frozen=True)
+class Conversion:
+    form: Form
+    survey: Survey
+    vocabularies: Mapping[str, Vocabulary]
+    time_zone: str
+
+    def read(self, name: str) -> Column:
+        """The reading of Timeloom's column `name`."""
+        field = self.form.roles.ours.get(name)
+        read: Callable[[Field], Column] = partial(self._map if self.form.space(name) else self._single, name)
+        for _ in range(self.form.depth(name)):
+            read = partial(read_list, read=read)
+        return read(field) if field else self._map(name, None)
+
+    def _single(self, name: str, field: Field) -> Column:
+        mark, order = self.survey.decimal_mark, self.survey.date_order
+        if name == "mdp_id" or name in ACTIONS:
+            text = as_text(field)
+            if not self.form.table.from_text:
+                return reading(text)
+            return reading(text if name == "mdp_id" else F.trim(text), scalars.misdecoded(field.name, text))
+        if name == "ds":
+            return times.read_day(field, order, self.time_zone)
+        if name in ("terminal", "truncated"):
+            return scalars.read_boolean(field)
+        if name in ("reward", "action_probability"):
+            return scalars.read_number(field, mark)
+        is_time = isinstance(field.type, T.TimestampType | T.TimestampNTZType | T.DateType)
+        if name == "sequence_number" and (is_time or self.survey.sequence_is_time):
+            return times.read_microseconds(field, order, self.time_zone)
+        return scalars.read_integer(field, mark)
+
+    def _map(self, name: str, field: Field | None) -> Column:
+        space = str(self.form.space(name))
+        if space == "id_lists":
+            read = self._scores if "score" in name else _ids
+            parts = [_each_value(field, feature_id_of, read)] if field else []
+            for wide in self.form.wide(name):
+                parts.append(F.array(_keyed(F.lit(feature_id(wide.name)).cast("long"), read(wide))))
+        else:
+            parts = [self._entries(space, part) for part in self.form.entries(name, field)]
+        is_bare_action = name in ACTIONS and not self.form.has_vector_actions()
+        return _to_map(parts, field.name if field else name, None if is_bare_action else field)
+
+    def _entries(self, space: str, part: Entries) -> Column:
+        """An array of structs of `key`, `value` and `fault`."""
+        vocabulary = self.vocabularies.get(space)
+        mark = "." if part.in_json else self.survey.decimal_mark
+        categorical = [key for key, codes in vocabulary.categories.items() if codes] if vocabulary else []
+
+        def read(pair: Column, key: Column) -> Column:
+            name, value = pair.getField("key"), pair.getField("value")
+            if not part.is_text:
+                return _entry(key, value, F.lit(None).cast("string"))
+            text = F.trim(value)
+            fault = scalars.complaint(
+                name, text, scalars.a_number(mark) + (_IF_CATEGORY if vocabulary else "")
+            )
+            number = let(
+                scalars.parse_number(text, mark),
+                lambda number: _entry(
+                    key, number, F.when(number.isNull() & ~scalars.is_missing(text), fault)
+                ),
+            )
+            if not (vocabulary and categorical):
+                return number
+            category = _entry(key, vocabulary.code(key, text), scalars.misdecoded(name, text))
+            return F.when(key.isin(categorical), category).otherwise(number)
+
+        if vocabulary is None:
+            return F.transform(part.pairs, lambda pair: read(pair, pair.getField("key")))
+        if part.keys:
+            return F.zip_with(
+                part.pairs, constants(list(map(feature_id, part.keys))).cast("array<long>"), read
+            )
+        return F.transform(
+            part.pairs, lambda pair: let(feature_id_of(pair.getField("key")), partial(read, pair))
+        )
+
+    def _scores(self, field: Field) -> Column:
+        read = partial(scalars.read_number, mark=self.survey.decimal_mark)
+        return _to_map([_each_value(field, item_id_of, read)], field.name, field)
+
+
+def _ids(field: Field) -> Column:
+    if not (field.is_nested or field.is_text):
+        field = field.holding(
+            F.when(field.column.isNotNull(), F.array(field.column)), T.ArrayType(field.type)
+        )
+
+    def read(item: Field) -> Column:
+        identifier = (
+            item.column.cast("long") if isinstance(item.type, T.IntegralType) else item_id_of(as_text(item))
+        )
+        return reading(identifier, F.when(item.column.isNull(), f"{field.name} has a null among its ids"))
+
+    return read_list(field, read)
+
+
+def _each_value(field: Field, key_of: Callable[[Column], Column], read: Callable[[Field], Column]) -> Column:
+    pairs, values = pairs_in(field)
+    return F.transform(
+        pairs, lambda pair: _keyed(key_of(pair.getField("key")), read(values.holding(pair.getField("value"))))
+    )
+
+
+def _keyed(key: Column, result: Column) -> Column:
+    return let(result, lambda bound: _entry(key, bound.getField("value"), bound.getField("fault")))
+
+
+def _entry(key: Column, value: Column, fault: Column) -> Column:
+    return F.struct(key.alias("key"), value.alias("value"), fault.alias("fault"))
+
+
+def _to_map(parts: list[Column], name: str, source: Field | None) -> Column:
+    """The reading of a map from arrays of entries, the first of which is null if `source` did not parse."""
+
+    def finish(bound: Column) -> Column:
+        whole = F.get(bound, 0)
+        entries = F.flatten(F.filter(bound, lambda part: part.isNotNull()))
+        kept = F.filter(entries, lambda entry: entry.getField("value").isNotNull())
+        faults = [unparsed(source, whole, "a JSON object or list"), first_fault(entries)]
+
+        def build(kept: Column) -> Column:
+            keys = kept.getField("key")
+            is_sound = F.size(F.array_distinct(F.array_compact(keys))) == F.size(keys)
+            is_there = F.exists(bound, lambda part: part.isNotNull())
+            value = F.when(is_there & is_sound, F.map_from_arrays(keys, kept.getField("value")))
+            return reading(
+                value, F.coalesce(*faults, F.when(~is_sound, f"{name} has a key twice, or a null key"))
+            )
+
+        return let(kept, build)
+
+    return let(F.array(*parts), finish)

@@ -1,0 +1,150 @@
+"""From a `SRC` to the table as it is stored."""
+
+import os
+import re
+from collections.abc import Collection
+from dataclasses import replace
+
+from py4j.protocol import Py4JError
+from pyspark.errors import PySparkException
+from pyspark.sql import DataFrame, SparkSession
+
+from timeloom.pipeline.errors import DataError, UsageError, listing
+from timeloom.pipeline.schema import TimelineManifest
+from timeloom.pipeline.source_settings import SourceSettings
+from timeloom.pipeline.spark.failures import summarize
+from timeloom.pipeline.spark.sources.catalog import is_table, open_catalog_table
+from timeloom.pipeline.spark.sources.copies import Copies, runs_here
+from timeloom.pipeline.spark.sources.listing import FORMATS, DataFile, choose_format, list_files
+from timeloom.pipeline.spark.sources.scans import literal_url, read_in_groups, scan
+from timeloom.pipeline.spark.sources.table import Dates, Table
+from timeloom.pipeline.spark.sources.text_formats import read_csv, read_json
+from timeloom.pipeline.storage import Location, PathLike, redact
+
+_PUBLISHED_NAME = re.compile(r"/part-[^/]*-[0-9a-f]{8}\.parquet$")
+
+
+def open_table(
+    spark: SparkSession,
+    source: PathLike | DataFrame,
+    settings: SourceSettings,
+    expected: Collection[str],
+    dates: Dates,
+) -> Table:
+    """`expected` has column names, by which the header of a CSV file is found."""
+    if isinstance(source, DataFrame):
+        return Table(source, "the DataFrame")
+    if not isinstance(source, str | os.PathLike):
+        raise UsageError(
+            f"the input is a {type(source).__name__}. Give a path, a table or a Spark DataFrame."
+        )
+    if is_table(source):
+        return open_catalog_table(spark, os.fspath(source), settings.options)
+    try:
+        table = _open_path(spark, os.fspath(source), settings, expected, dates)
+        table.frame.schema  # noqa: B018  # Spark Connect looks at nothing until it is asked.
+    except (PySparkException, Py4JError) as error:
+        place, said = redact(os.fspath(source)), summarize(error)
+        if re.search("DATA_SOURCE_NOT_FOUND|Failed to find data source", said):
+            raise UsageError(f"Spark lacks the format of {place}: {said}") from None
+        if "PATH_NOT_FOUND" in said:
+            raise UsageError(f"there is no table at {place}: Spark does not find the path") from None
+        if re.search("CANNOT_MERGE|PARQUET_TYPE|UNABLE_TO_INFER_SCHEMA|COLUMN_ALREADY_EXISTS", said):
+            raise DataError(
+                f"the files of {place} do not make one table that Spark can read: {said}"
+            ) from None
+        raise
+    return table
+
+
+def _open_path(
+    spark: SparkSession, url: str, settings: SourceSettings, expected: Collection[str], dates: Dates
+) -> Table:
+    wanted = settings.format and FORMATS.get(f".{settings.format.lower()}", settings.format)
+    place = _reachable(spark, url, wanted)
+    if place is None:
+        suffixes = re.findall(r"\.\w+", url.rpartition("/")[2].lower())
+        format = wanted or next((FORMATS[suffix] for suffix in suffixes if suffix in FORMATS), "parquet")
+        return _left_to_spark(spark, url, format, settings)
+    if wanted and wanted not in FORMATS.values():
+        return replace(_left_to_spark(spark, literal_url(place), wanted, settings), place=str(place))
+    found = list_files(place, dates)
+    if found.managed_as:
+        table = _left_to_spark(spark, literal_url(place), wanted or found.managed_as, settings)
+        return replace(table, place=str(place))
+    format, files = choose_format(found.files, wanted)
+    others = {file.location.path: file.location for file in found.files}
+    for file in files:
+        del others[file.location.path]
+    files = _within_reach(spark, files)
+    if format == "csv":
+        table = read_csv(spark, files, settings.options, str(place), expected)
+    elif format == "json":
+        table = read_json(spark, files, settings.options, str(place))
+    else:
+        table = Table(_read_typed(spark, files, format, settings), str(place), manifest=found.manifest)
+        _refuse_unpublished(table, files, place)
+    left_out = (
+        (f"Files that are not {format} were left out: {listing(others.values(), 3)}.",) if others else ()
+    )
+    return replace(table, notes=table.notes + left_out)
+
+
+def _reachable(spark: SparkSession, url: str, wanted: str | None) -> Location | None:
+    """None for what only Spark can reach, such as HDFS, a database, or the disk of a Connect server."""
+    if "://" not in url:
+        place = Location.of(url)
+        may_be_elsewhere = not runs_here(spark) or (wanted and wanted not in FORMATS.values())
+        return None if may_be_elsewhere and not place.exists() else place
+    try:
+        return Location.of(url)
+    except (UsageError, OSError):
+        return None
+
+
+def _left_to_spark(spark: SparkSession, url: str, format: str, settings: SourceSettings) -> Table:
+    options = {"header": "true", "escape": '"', "mode": "FAILFAST"} if format == "csv" else {}
+    options |= {"mode": "FAILFAST"} if format == "json" else {}
+    return Table(spark.read.format(format).options(**options | settings.options).load(url), redact(url))
+
+
+def _within_reach(spark: SparkSession, files: list[DataFile]) -> list[DataFile]:
+    """Copies stand in for files that Hadoop would pass over, and for a store that it has no connector for."""
+    copies, first = Copies(spark), files[0].location
+    if not first.is_local and runs_here(spark) and not _has_connector(spark, first):
+        return [copies.as_it_is(file, "lies in a store that Spark has no connector for") for file in files]
+    odd = re.compile(r"/([_.][^/]*|[^/]*:[^/]*)$")
+    why = "has a name that starts with _ or a dot, or holds a colon"
+    return [copies.as_it_is(file, why) if odd.search(file.location.path) else file for file in files]
+
+
+def _has_connector(spark: SparkSession, file: Location) -> bool:
+    if file.url.startswith(("http", "ftp")):  # Hadoop knows these, but cannot list or seek in them.
+        return False
+    try:
+        return bool(spark.read.format("binaryFile").load(literal_url(file)).columns)
+    except (PySparkException, Py4JError):
+        return False
+
+
+def _read_typed(
+    spark: SparkSession, files: list[DataFile], format: str, settings: SourceSettings
+) -> DataFrame:
+    if empty := [file.location for file in files if not file.size and file.suffix]:
+        raise DataError(f"{empty[0]} is damaged: it has no bytes. Copy or write it again.")
+    options = {
+        "mergeSchema": "true",
+        **settings.options,
+    }  # Otherwise one file decides which columns there are.
+    forms = ((file, None) for file in files if file.size)
+    return read_in_groups(forms, lambda group, _: scan(spark, group, format, options))
+
+
+def _refuse_unpublished(table: Table, files: list[DataFile], place: Location) -> None:
+    """Without its manifest, nothing says that a folder of ours is complete or what its ids stand for."""
+    paths = [file.location.path for file in files]
+    is_ours = "time_since_first" in table.frame.columns and all(map(_PUBLISHED_NAME.search, paths))
+    if is_ours and not table.manifest and paths[0].startswith(f"{place.path}/"):
+        raise DataError(
+            f"{place} is not a finished Timeloom timeline: it has no {TimelineManifest.file_name}"
+        )

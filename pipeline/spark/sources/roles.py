@@ -1,0 +1,170 @@
+"""Which of the user's columns plays which part."""
+
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
+
+from pyspark.sql import functions as F
+
+from timeloom.pipeline.errors import DataError, UsageError, did_you_mean, listing
+from timeloom.pipeline.schema import columns
+from timeloom.pipeline.source_settings import SourceSettings
+from timeloom.pipeline.spark.sources.identifiers import plain_name
+from timeloom.pipeline.spark.sources.table import Field, Table
+from timeloom.pipeline.text_files.dialect import loose
+
+OURS = {column.name: column for column in columns("discrete")}
+
+_ROW_NUMBERS = re.compile(r"_.*|Unnamed: \d+")
+_USUAL_NAMES = {
+    "mdp_id": r"episode|session|trajectory|user_?id|customer_?id",
+    "sequence_number": r"step|seq|time|^ts$|^t$",
+    "action": r"action|^arm|item|treatment|decision",
+    "reward": r"reward|click|conver|revenue",
+    "action_probability": r"propensity|prob|pscore",
+}
+
+
+@dataclass(frozen=True)
+class Roles:
+    ours: dict[str, Field]
+    """By Timeloom's name."""
+    features: list[Field]
+    action_features: list[Field]
+    metrics: list[Field]
+    id_lists: list[Field]
+    carried: list[Field]
+    notes: list[str]
+
+    @property
+    def is_timeline(self) -> bool:
+        return "next_state_features" in self.ours
+
+    def used(self) -> list[Field]:
+        wide = (*self.features, *self.action_features, *self.metrics, *self.id_lists)
+        return list({field.name: field for field in (*self.ours.values(), *wide)}.values())
+
+
+def assign_roles(
+    table: Table, settings: SourceSettings, carry: Sequence[str], optional: Collection[str]
+) -> Roles:
+    fields = table.fields()
+    ours = _our_columns(table, fields, settings)
+    taken = {field.name for field in ours.values()}
+    wide = {}
+    for key in ("action_features", "metric_columns", "id_lists", "features"):
+        wide[key] = _matching(table, fields, getattr(settings, key), key, taken)
+        taken |= {field.name for field in wide[key]}
+    if "state_features" in ours:  # To name it again changes nothing.
+        wide["features"] = [field for field in wide["features"] if field.name != ours["state_features"].name]
+    if wide["action_features"]:
+        ours.pop("action", None)
+    written = {*ours, *(["mdp_id", "sequence_number"] if settings.bandit else [])}
+    kept = [name for name in dict.fromkeys(carry) if name.casefold() not in written]
+    carried = [replace(_require(table, fields, name, "to keep"), name=name) for name in kept]
+    spare = [field.name for field in fields if field.name not in taken]
+    roles = Roles(
+        ours, wide["features"], wide["action_features"], wide["metric_columns"], wide["id_lists"], carried, []
+    )
+    _check_complete(table, roles, settings.bandit, optional, spare)
+    if "action_probability" not in ours and (likely := _likely("action_probability", spare)):
+        roles.notes.append(
+            f'"{likely}" is not used. If it is the logged probability: --map action_probability={likely}'
+        )
+    return roles
+
+
+def matches(name: str, pattern: str) -> bool:
+    name, pattern = plain_name(name), plain_name(pattern)
+    return name == pattern or fnmatchcase(name, pattern)
+
+
+def _our_columns(table: Table, fields: list[Field], settings: SourceSettings) -> dict[str, Field]:
+    mapped = {
+        ours: _require(table, fields, theirs, f"for --map {ours}") for ours, theirs in settings.map.items()
+    }
+    claimed = {*(field.name for field in mapped.values()), *settings.features} - {"ds"}
+    found = {}
+    for name, column in OURS.items():
+        field = mapped.get(name) or _find(table, fields, name)
+        if field and (name in mapped or field.name not in claimed or column.in_log == "required"):
+            found[name] = field
+    if "next_state_features" in found and not settings.bandit:
+        return found
+    ignored = ("terminal", "truncated") if settings.bandit else ()
+    return {name: field for name, field in found.items() if OURS[name].in_log != "no" and name not in ignored}
+
+
+def _find(table: Table, fields: list[Field], name: str) -> Field | None:
+    found = [field for field in fields if field.name == name]
+    found = found or [field for field in fields if loose(field.name) == loose(name) and field.name[:1] != "_"]
+    if len(found) > 1:
+        names = listing(f'"{field.name}"' for field in found)
+        raise DataError(f'{table.place} has more than one column that could be "{name}": {names}')
+    return found[0] if found else None
+
+
+def _require(table: Table, fields: list[Field], name: str, purpose: str) -> Field:
+    """A dotted name may reach into a struct or a JSON object."""
+    if field := _find(table, fields, name):
+        return field
+    outer, dot, inner = name.partition(".")
+    if dot and (parent := _find(table, fields, outer)):
+        if parent.is_text and table.from_text:
+            return Field(name, F.get_json_object(parent.column, f"$.{inner}"), parent.type, in_json=True)
+        if members := parent.members():
+            return replace(_require(table, members, inner, purpose), name=name)
+    advice = did_you_mean(name, (field.name for field in fields))
+    raise UsageError(f'{table.place} has no column "{name}" {purpose}. {advice}')
+
+
+def _matching(
+    table: Table, fields: list[Field], patterns: Sequence[str], key: str, taken: set[str]
+) -> list[Field]:
+    """A glob passes over columns that have another part, or a name of ours, and over a saved row index."""
+    spare = [field for field in fields if field.name not in taken and field.name not in OURS]
+    chosen: dict[str, Field] = {}
+    for pattern in patterns:
+        if any(field.name == pattern for field in fields) or not re.search(r"[*?\[]", pattern):
+            found = [_require(table, fields, pattern, f"for {key}")]
+        else:
+            found = [field for field in spare if matches(field.name, pattern)]
+            found = [field for field in found if pattern[0] == "_" or not _ROW_NUMBERS.fullmatch(field.name)]
+        if not found and not any(matches(name, pattern) for name in taken):
+            advice = did_you_mean(pattern, (field.name for field in spare or fields))
+            raise UsageError(f'no column of {table.place} matches "{pattern}" for {key}. {advice}')
+        chosen |= {field.name: field for field in found}
+    return [chosen[name] for name in sorted(chosen, key=str.casefold)]
+
+
+def _check_complete(
+    table: Table, roles: Roles, bandit: bool, optional: Collection[str], spare: list[str]
+) -> None:
+    present = {*roles.ours, *optional}
+    present |= {"mdp_id", "sequence_number"} if bandit else set()
+    present |= {"state_features"} if roles.features or roles.id_lists else set()
+    present |= {"action"} if roles.action_features else set()
+    if missing := [name for name in OURS if OURS[name].in_log == "required" and name not in present]:
+        lines = [f"{table.place} has no column {listing(missing)}. Unused: {listing(spare, 12) or 'none'}."]
+        raise DataError("\n".join(lines + [f"  {name}: {_advice(name, spare)}" for name in missing]))
+    if roles.is_timeline and (roles.features or roles.action_features or roles.id_lists):
+        raise UsageError(
+            f"{table.place} is a timeline, so its next states and actions would lack the columns that "
+            "features, action_features and id_lists add. Leave those settings out, or start from the log."
+        )
+
+
+def _advice(name: str, spare: list[str]) -> str:
+    if name == "state_features":
+        return "name the columns that hold the features with --features GLOB, or --map state_features=COLUMN"
+    flag = f"--map {name}={_likely(name, spare) or 'COLUMN'}"
+    return f"name yours, such as {flag}" + (
+        ", or --bandit if each row stands alone" if name == "mdp_id" else ""
+    )
+
+
+def _likely(name: str, spare: list[str]) -> str | None:
+    usual = (column for column in spare if re.search(_USUAL_NAMES[name], column, re.IGNORECASE))
+    return next(iter(get_close_matches(name, spare, 1, 0.75)), None) or next(usual, None)
