@@ -97,10 +97,9 @@ def _evaluate(report: Result) -> Lines:
 
 
 def _rollout(result: Result) -> Lines:
-    yield (
-        f"Mean return {_with_error(result['mean_return'], result['stderr'])} in {result['episodes']:,} episodes; "
-        f"discounted {_with_error(result['mean_discounted_return'], result['discounted_stderr'])}"
-    )
+    plain = _with_error(result["mean_return"], result["stderr"])
+    discounted = _with_error(result["mean_discounted_return"], result["discounted_stderr"])
+    yield f"Mean return {plain} in {result['episodes']:,} episodes; discounted {discounted}"
 
 
 def _run(results: Result) -> Lines:

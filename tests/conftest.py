@@ -1,7 +1,24 @@
+from collections import Counter
+from itertools import pairwise
 from pathlib import Path
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import settings
+
+from timeloom.pipeline.artifacts import content_id, drafting
+from timeloom.pipeline.dataset import (
+    SPLITS,
+    Actions,
+    DatasetManifest,
+    Layout,
+    SplitSize,
+    Spread,
+    dataset_schema,
+)
+from timeloom.pipeline.features.feature import Feature
 
 settings.register_profile("timeloom", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("timeloom")
@@ -29,3 +46,71 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "spark" in item.fixturenames:
             item.add_marker(pytest.mark.spark)
+
+
+@pytest.fixture(scope="session")
+def make_dataset(tmp_path_factory):
+    """Writes a dataset from NumPy columns, without Spark. The same rows go into each of `splits`.
+
+    `state`, `action` and `reward` are needed. By default each row is a terminal episode of its own, features
+    pass through untouched, and discrete actions are named "0", "1", ... `groups` gives the row groups' sizes.
+    """
+
+    def build(columns, *, actions=None, groups=None, splits=("train",), folder=None, **manifest):
+        rows, state, action = (
+            len(columns["reward"]),
+            np.asarray(columns["state"]),
+            np.asarray(columns["action"]),
+        )
+        kind = "discrete" if action.ndim == 1 else "parametric" if "candidates" in columns else "continuous"
+        vector = {"discrete": (), "parametric": ("untouched",), "continuous": ("continuous_action",)}[kind]
+        actions = actions or Actions(
+            kind=kind,
+            names=[str(index) for index in range(action.max() + 1)] if kind == "discrete" else (),
+            features=[
+                Feature(id=i, name=str(i), type=t, low=-1, high=1)
+                for t in vector
+                for i in range(len(action[0]))
+            ],
+        )
+        plain = [Feature(id=index, name=str(index), type="untouched") for index in range(state.shape[1])]
+        layout = Layout(**{"features": plain, "actions": actions, "masked": "allowed" in columns} | manifest)
+        terminal = np.asarray(columns.get("terminal", np.ones(rows, bool)))
+        episodes = [str(name) for name in columns.get("mdp_id", range(rows))]
+        numbers = np.asarray(columns.get("sequence_number", np.zeros(rows, int)))
+        values = {
+            **{f"next_{name}": column for name, column in columns.items()},
+            **{"unit": episodes, "ds": [""] * rows, "action_probability": np.full(rows, np.nan)},
+            **{"sequence_number_ordinal": numbers + 1, "time_since_first": numbers, "time_diff": [1] * rows},
+            **{"truncated": np.zeros(rows, bool), "has_next": ~terminal},
+            **columns,
+            **{"mdp_id": episodes, "sequence_number": numbers, "terminal": terminal},
+        }
+        schema = dataset_schema(layout)
+        table = pa.table(
+            {field.name: pa.array(list(values[field.name])).cast(field.type) for field in schema}
+        )
+        reward, lengths = np.asarray(columns["reward"], float), Counter(episodes).values()
+        size = SplitSize(
+            rows=rows, episodes=len(lengths), terminal_rows=terminal.sum(), longest_episode=max(lengths)
+        )
+        empty = SplitSize(rows=0, episodes=0, terminal_rows=0, longest_episode=0)
+        facts = {
+            "dataset_id": content_id(str(table.to_pydict()), layout.model_dump(mode="json")),
+            "splits": {split: size if split in splits else empty for split in SPLITS},
+            "reward": Spread(low=reward.min(), high=reward.max(), mean=reward.mean(), stddev=reward.std()),
+            "has_probabilities": "action_probability" in columns,
+        }
+        folder = folder or tmp_path_factory.mktemp("dataset")
+        with drafting(folder, DatasetManifest, overwrite=False) as draft:
+            for split in splits:
+                with (
+                    (draft.folder / f"{split}/part.parquet").create() as file,
+                    pq.ParquetWriter(file, schema) as writer,
+                ):
+                    for start, end in pairwise(np.cumsum([0, *(groups or [rows])])):
+                        writer.write_table(table[start:end])
+            draft.publish(DatasetManifest(**facts | manifest | dict(layout)))
+        return folder
+
+    return build

@@ -136,7 +136,7 @@ def read_row_groups(
     with _petastorm.reader.Reader(
         files,
         files.paths,
-        schema_fields=columns,
+        schema_fields=[f"{column}$" for column in columns],
         seed=seed,
         shuffle_row_groups=seed is not None,
         reader_pool=pool,
