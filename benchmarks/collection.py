@@ -16,6 +16,7 @@ from multiprocessing import get_context
 from typing import Any
 
 import gymnasium
+from gymnasium.envs.registration import find_highest_version
 
 from timeloom.pipeline.collection.collecting import collect
 from timeloom.pipeline.collection.filling import fill_buffer
@@ -31,7 +32,7 @@ RATES = {
     "Acrobot-v1": (30_000, 0.6),
     "FrozenLake-v1": (50_000, 0.6),
     "Blackjack-v1": (20_000, 0.6),
-    "Taxi": (30_000, 0.6),
+    f"Taxi-v{find_highest_version(None, 'Taxi')}": (30_000, 0.6),
 }
 BARE_STEPS = 20_000
 MEMORY_ROWS = 500_000

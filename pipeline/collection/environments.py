@@ -13,7 +13,7 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
-from timeloom.pipeline.collection.legacy import LegacyEnv, layers
+from timeloom.pipeline.collection.legacy import LegacyEnv, is_kind, layers
 from timeloom.pipeline.errors import TimeloomError, UsageError, did_you_mean
 
 Env = gymnasium.Env[Any, Any]
@@ -74,8 +74,8 @@ def find_recipe(env: EnvLike, arguments: Mapping[str, Any]) -> Recipe:
 
 def built_in_limit(env: Env) -> int | None:
     """The time limit that a built environment enforces itself, where it shows one."""
-    limits = [vars(layer).get("_max_episode_steps") for layer in layers(env)]
-    if any(kind.__name__ == "MiniGridEnv" for kind in type(env.unwrapped).__mro__):
+    limits = [layer._max_episode_steps for layer in layers(env) if is_kind(layer, "TimeLimit")]
+    if is_kind(env.unwrapped, "MiniGridEnv"):
         limits.append(env.get_wrapper_attr("max_steps"))
     return min((limit for limit in limits if isinstance(limit, int) and limit > 0), default=None)
 

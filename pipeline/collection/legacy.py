@@ -16,7 +16,7 @@ class LegacyEnv(gymnasium.Env[Any, Any]):
         self.observation_space = modern_space(env.observation_space)
         self.action_space = modern_space(env.action_space)
         for layer in layers(env):
-            if type(layer).__name__ == "PassiveEnvChecker":  # It uses np.bool8, which NumPy 2 removed.
+            if is_kind(layer, "PassiveEnvChecker"):  # It uses np.bool8, which NumPy 2 removed.
                 layer.checked_step = layer.checked_reset = True
         self._takes_seed = "seed" in inspect.signature(getattr(env, "unwrapped", env).reset).parameters
 
@@ -48,8 +48,14 @@ class LegacyEnv(gymnasium.Env[Any, Any]):
 def layers(env: Any) -> Iterator[Any]:
     """An environment's wrappers from the outside in, and then the environment."""
     yield env
-    while (env := vars(env).get("env")) is not None and hasattr(env, "step"):
+    while isinstance(env, LegacyEnv) or (is_kind(env, "Wrapper") and hasattr(env, "env")):
+        env = env.env
         yield env
+
+
+def is_kind(thing: Any, name: str) -> bool:
+    """`isinstance` by the name of a class, whose package need not be installed."""
+    return any(kind.__name__ == name for kind in type(thing).__mro__)
 
 
 def modern_space(space: Any) -> Any:

@@ -10,6 +10,7 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import NDArray
 
+from timeloom.pipeline.collection.legacy import is_kind
 from timeloom.pipeline.errors import UsageError
 
 MAX_FEATURES = 2**20
@@ -56,7 +57,7 @@ def _encoder(space: spaces.Space[Any], where: str, depth: int) -> Encoder:
         return Encoder((sum(sizes.tolist()),), partial(_one_hot, np.ravel(space.start), sizes))
     if isinstance(space, spaces.Tuple | spaces.Dict):
         return _composite(space, where, depth)
-    if isinstance(space, spaces.Text) or type(space).__name__ == "MissionSpace":
+    if isinstance(space, spaces.Text) or is_kind(space, "MissionSpace"):
         return Encoder((0,), lambda batch: np.zeros((len(batch), 0), np.float32))
     raise UsageError(
         f"{where} is a {type(space).__name__} space, which is not supported. "

@@ -108,16 +108,25 @@ class _ContinuousActor:
         self.uniform_density = float(np.prod(1 / self.span))
 
     def __call__(self, state: Features, allowed: Flags | None) -> dict[str, NDArray[Any]]:
+        with np.errstate(over="ignore"):
+            action, density = self._draw(state)
+        if ((density == 0) | np.isinf(density)).any():
+            raise UsageError(
+                f"the density of an action of {len(self.low):,} dimensions does not fit a float64"
+            )
+        return {"action": action, "action_probability": density}
+
+    def _draw(self, state: Features) -> tuple[Numbers, Numbers]:
         rows = len(state)
         if self.policy is None or self.epsilon == 1:
-            return {"action": self._uniform(rows), "action_probability": np.full(rows, self.uniform_density)}
+            return self._uniform(rows), np.full(rows, self.uniform_density)
         centre, density = self._proposed(self.policy, state)
         action = self._rounded(self._around(centre) if self.scale.any() else centre)
         if self.epsilon:
             action = np.where(self.random.random((rows, 1)) < self.epsilon, self._uniform(rows), action)
         if self.scale.any():
             density = self.epsilon * self.uniform_density + (1 - self.epsilon) * self._density(action, centre)
-        return {"action": action, "action_probability": density}
+        return action, density
 
     def _proposed(self, policy: Policy, state: Features) -> tuple[Numbers, Numbers]:
         answer, density = _ask(policy, state, None), np.full(len(state), np.nan)

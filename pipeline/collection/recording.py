@@ -37,8 +37,8 @@ def recording(
     with (
         Simulator(
             env,
-            settings.copies or min(1 + rows // 500, 128),
-            native_copies=settings.copies or min(1 + rows // 64, 2048),
+            settings.copies or min(1 + rows // 500, 1 + math.isqrt(rows) // 5, 128),
+            native_copies=settings.copies or min(1 + rows // 64, 1024),
             seed=seed,
             time_limit=settings.time_limit,
             env_args=settings.env_args,
@@ -86,11 +86,11 @@ def in_episode_order(buffer: ReplayBuffer) -> Slots:
 
 def _parts(simulator: Simulator, actor: Actor, rows: int, advance: Callable[[int], None]) -> Iterator[Part]:
     """Play in rounds, each of as many episodes as are likely to be needed, so few are played in vain."""
-    played = 0
+    played, size = 0, part_rows(simulator.environment)
     while played < rows:
         buffer, before = ReplayBuffer(None, keep_float64=True), played
-        goal = min(played + part_rows(simulator.environment), rows)
-        while played < goal:
+        goal = min(played + size, rows)
+        while played < min(before + size / 2, rows):
             for step in play(
                 simulator, actor, _episodes_for(goal - played, played, simulator), goal - played
             ):

@@ -43,7 +43,7 @@ class TableSettings(Settings):
     @field_validator("ds", mode="before")
     @classmethod
     def _dates_are_text(cls, value: Any) -> Any:
-        return str(value) if isinstance(value, datetime.date | int) and not isinstance(value, bool) else value
+        return str(value) if isinstance(value, datetime.date) else value
 
     @model_validator(mode="after")
     def _sequences_need_steps(self) -> Self:
@@ -54,11 +54,11 @@ class TableSettings(Settings):
 
 class CollectSettings(TableSettings, LoggingSettings):
     shuffle: bool = True
-    """Shuffle the rows of each file. Otherwise episodes follow one another in the order that they started."""
+    """Shuffle the rows, in blocks of whole episodes. Otherwise episodes come in the order they started."""
 
 
 class RolloutSettings(SimulatorSettings):
-    episodes: Annotated[int, Field(ge=1, le=10**8)] = 100
+    episodes: Annotated[int, Field(ge=1, le=10**7)] = 100
     """How many episodes to average."""
     gamma: Fraction = 0.99
     """The discount."""

@@ -143,9 +143,9 @@ class Simulator:
         with blaming(f"{name} returned an observation that does not fit its space", DataError):
             self.state = self.encoder.encode(outcome.observations)
         with blaming(f"{name} must return one reward and two end flags a step", DataError):
-            rewards = np.asarray(outcome.rewards, np.float64).reshape(count)
-            self.terminal = np.asarray(outcome.terminal, bool).reshape(count)
-            self.closing = self.terminal | np.asarray(outcome.truncated, bool).reshape(count)
+            rewards = _scalars(outcome.rewards, np.float64)
+            self.terminal = _scalars(outcome.terminal, bool)
+            self.closing = self.terminal | _scalars(outcome.truncated, bool)
         if self.limit:
             self.closing |= self._steps >= self.limit
         if not np.isfinite(rewards).all():
@@ -168,7 +168,7 @@ class Simulator:
         ):
             allowed = np.array([every if mask is None else mask for mask in masks], bool)
             allowed = allowed.reshape(len(masks), actions)
-        allowed[self.terminal] = True
+        allowed[self.terminal | (self.closing & ~allowed.any(axis=1))] = True
         if not (any_allowed := allowed.any(axis=1)).all():
             raise DataError(f"the action_mask of {name} allows no action {self._when(any_allowed.argmin())}")
         return allowed
@@ -176,6 +176,13 @@ class Simulator:
     def _when(self, row: np.integer[Any]) -> str:
         step = f"after step {self._steps[row]:,}" if self._steps[row] else "at the start"
         return f"{step} of episode {self._episodes[row] + 1:,}"
+
+
+def _scalars(values: Sequence[Any], dtype: type) -> NDArray[Any]:
+    try:
+        return np.asarray(values, dtype).reshape(len(values))
+    except ValueError:  # Environments that compute on arrays often return arrays of one element.
+        return np.array([np.asarray(value).item() for value in values], dtype)
 
 
 def _least(*limits: int | None) -> int | None:

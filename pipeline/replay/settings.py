@@ -11,7 +11,7 @@ Window = Annotated[int, Field(ge=1, le=MAX_WINDOW)]
 
 
 class ReplaySettings(Settings):
-    capacity: Annotated[int, Field(ge=1, le=2**32)] | None = 10_000
+    capacity: Annotated[int, Field(ge=1, le=2**28)] | None = 10_000
     """How many rows it holds before the oldest give way. None: it grows."""
     multi_steps: Window = 1
     """The n of n-step returns."""

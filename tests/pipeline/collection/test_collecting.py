@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from timeloom.pipeline.artifacts import read_manifest
-from timeloom.pipeline.collection import recording
+from timeloom.pipeline.collection import recording, writing
 from timeloom.pipeline.collection.collecting import collect
 from timeloom.pipeline.errors import DataError, UsageError
 from timeloom.pipeline.schema import Environment, TimelineManifest, timeline_schema
@@ -129,6 +129,7 @@ def test_shuffling_only_changes_the_order():
 
 def test_parquet_pandas_and_arrow_agree(tmp_path, monkeypatch):
     monkeypatch.setattr(recording, "_ROWS_PER_PART", 400)
+    monkeypatch.setattr(writing, "_FILE_BYTES", 1000)
     summary, table = collect("Pendulum-v1", 1100, tmp_path / "out"), collect("Pendulum-v1", 1100)
     assert pq.read_table(tmp_path / "out").to_pylist() == table.to_pylist()
     assert collect("Pendulum-v1", 1100, to="pandas")["action"][0] == dict(table["action"][0].as_py())

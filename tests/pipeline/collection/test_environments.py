@@ -2,10 +2,12 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
+from gymnasium.envs.classic_control.cartpole import CartPoleEnv, CartPoleVectorEnv
+from gymnasium.envs.registration import EnvSpec
 
 from timeloom.pipeline.collection.collecting import collect
 from timeloom.pipeline.collection.simulator import Simulator
-from timeloom.pipeline.errors import UsageError
+from timeloom.pipeline.errors import DataError, UsageError
 
 OWN_MODULE = """
 import gymnasium
@@ -72,6 +74,30 @@ def test_an_instance_keeps_its_wrappers_and_stays_open(episodes_of, monkeypatch)
     assert [[row["reward"] for row in episode] for episode in episodes] == [[5] * 4] * 2
     with Simulator(env) as simulator:
         assert simulator.environment.time_limit == 4
+
+
+def test_an_environment_that_another_merely_holds_sets_no_limit(counter):
+    env = counter()()
+    env.env = gymnasium.make("CartPole-v1", max_episode_steps=1)
+    assert collect(env, 3, shuffle=False)["terminal"].to_pylist() == [False, False, True]
+
+
+def test_rewards_and_flags_may_be_arrays_of_one_element(counter):
+    def boxed(env, result):
+        return result[0], *(np.array([value]) for value in result[1:4]), {}
+
+    table = collect(counter(lengths=(1, 2), on_step=boxed), 40, copies=4)
+    assert table["reward"].to_pylist() == table["sequence_number_ordinal"].to_pylist()
+
+
+def test_a_vector_form_that_ignores_its_time_limit_is_caught(monkeypatch):
+    def vector_form(num_envs, **_):
+        return CartPoleVectorEnv(num_envs)
+
+    spec = EnvSpec("Careless-v0", CartPoleEnv, max_episode_steps=2, vector_entry_point=vector_form)
+    monkeypatch.setitem(gymnasium.registry, spec.id, spec)
+    with pytest.raises(DataError, match="ignores max_episode_steps"):
+        collect(spec.id, 20)
 
 
 def test_a_factory_must_make_new_environments(counter):

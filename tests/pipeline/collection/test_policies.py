@@ -99,6 +99,7 @@ def test_masks_may_come_and_go(counter, episodes_of):
         (lambda state, allowed: {}["key"], THREE, {}, "failed: KeyError"),
         ("model/", THREE, {}, "a loaded model or a function"),
         (always(1, 0, 0), THREE, {"noise": 0.1}, "noise needs a policy with continuous actions"),
+        (None, Environment(id="Vast", action_low=[0] * 400, action_high=[10] * 400), {}, "fit a float64"),
         (always(2.5, 0), PLANE, {}, "outside the bounds"),
         (lambda state, _: (np.zeros((4, 2)), np.ones(4)), PLANE, {"noise": 0.1}, "would make false"),
     ],
