@@ -1,0 +1,1 @@
+"""A policy as one file: exporting it, the gate before it is published, and deciding with it."""

@@ -1,0 +1,41 @@
+"""The settings of `export`."""
+
+import os
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from timeloom.pipeline.settings import Settings
+from timeloom.rl.serving.guardrails import Guardrails
+
+ONNX, PT2 = ".onnx", ".pt2"
+
+
+def _as_text(path: Any) -> Any:
+    return os.fspath(path) if isinstance(path, os.PathLike) else path
+
+
+def _names_a_format(path: str) -> str:
+    if not path.lower().endswith((ONNX, PT2)):
+        raise ValueError(f"the file's name gives its format, so it must end in {ONNX} or {PT2}")
+    return path
+
+
+Path = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
+
+
+class _SharedSettings(Settings):
+    sparse: bool = False
+    """The file takes lengths, keys and values in place of the matrix `features`."""
+    guardrails: Guardrails = {}
+    """Limits that the report must clear too, by metric, such as `{unsubscribe: {max_rise: 1%}}`."""
+
+
+class ExportSettings(_SharedSettings):
+    require: Path | None = None
+    """A report. The file is written only if that is of this very model, and its verdict is "better"."""
+
+
+class PublishSettings(_SharedSettings):
+    output: Annotated[Path, AfterValidator(_names_a_format)]
+    """The `.onnx` or `.pt2` file that a model which passes the gate replaces."""
