@@ -25,7 +25,7 @@ _TIME_DRAWS = 4096
 _SHORT_SHARE = 0.25
 _PROBE_ROWS = 1024
 _FEWEST_STEPS = 100
-_MOST_DRIFT = 0.1
+_MOST_DRIFT = 0.2
 _MOST_SPREAD = 0.25
 
 
@@ -39,11 +39,11 @@ class ValueModel:
         # A few decisions microseconds apart must not make the range a million times too wide.
         self._gap = max(float(gaps.min()), float(gaps.mean()) / 10) if len(gaps) else clock.time_unit or 1
         self._longest = int(data.elapsed.max() / self._gap) + 1
-        # A step brings `_low` to `_high`; a terminal one may bring more or less, but comes only once.
+        # A step brings `_low` to `_high`; the last one may bring more or less, but comes just once.
         low, high = (data.rewards * ~data.terminal[:, None]).aminmax(dim=0)
         self._low, self._high = low.clamp(max=0), high.clamp(min=0)
-        self._final_low = (data.rewards.amin(0) - self._low).clamp(max=0)
-        self._final_high = (data.rewards.amax(0) - self._high).clamp(min=0)
+        self._final_low = data.rewards.amin(0) - self._low
+        self._final_high = data.rewards.amax(0) - self._high
         end = torch.tensor(clock.end, dtype=torch.float64)
         self._all_steps = self._steps(end)
         length = min(float(self._all_steps), len(data.unit) / max(1, int(data.terminal.sum())))

@@ -1,0 +1,252 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+from timeloom.pipeline.errors import DataError, UsageError
+from timeloom.rl import evaluate, load_policy, train
+
+STATES = np.eye(4, dtype=np.float32)
+MOVES = np.random.default_rng(1).dirichlet(np.full(4, 0.5), (4, 3))
+REWARDS = np.array([[1.0, 0.0, -1.0], [0.0, 2.0, 0.5], [-0.5, 0.0, 1.5], [0.5, 1.0, 3.0]])
+ALLOWED = np.array([[True, True, True], [True, True, True], [True, True, True], [True, True, False]])
+UNIFORM = ALLOWED / ALLOWED.sum(1, keepdims=True)
+GAPS = np.array([10, 20, 10])
+
+
+def draw(random, probabilities):
+    return (random.random((len(probabilities), 1)) > probabilities.cumsum(1)[:, :-1]).sum(1)
+
+
+def play(episodes=400, steps=6, seed=0, logger=UNIFORM, gaps=(1, 1, 1)):
+    """A window of `steps` decisions on a small MDP that starts in state 0 and never ends."""
+    random, state, time = np.random.default_rng(seed), np.zeros(episodes, int), np.zeros(episodes, int)
+    history = []
+    for _ in range(steps):
+        action = draw(random, logger[state])
+        history.append((state, action, time))
+        state, time = draw(random, MOVES[state, action]), time + np.take(gaps, action)
+    state, action, time = (np.stack(column, 1).ravel() for column in zip(*history, strict=True))
+    ordinal = np.tile(np.arange(steps) + 1, episodes)
+    last = ordinal == steps
+    columns = {
+        "mdp_id": np.repeat(np.arange(episodes), steps),
+        "sequence_number": time,
+        "sequence_number_ordinal": ordinal,
+        "time_diff": np.where(last, 1, np.take(gaps, action)),
+        "state": STATES[state],
+        "allowed": ALLOWED[state],
+        "action": action,
+        "action_probability": logger[state, action],
+        "reward": REWARDS[state, action] + random.normal(0, 0.2, len(state)),
+        "terminal": np.zeros_like(last),
+        "truncated": last,
+        "has_next": ~last,
+        "next_state": np.where(last[:, None], np.nan, STATES[np.roll(state, -1)]),
+        "next_allowed": ALLOWED[np.roll(state, -1)] | last[:, None],
+        "next_action": np.where(last, -1, np.roll(action, -1)),
+    }
+    order = random.permutation(len(state))
+    return {name: column[order] for name, column in columns.items()}
+
+
+def exact_value(policy, gamma, horizon, rewards=REWARDS, gaps=(1, 1, 1)):
+    values = {left: np.zeros(4) for left in range(-1, 1)}
+    for left in range(1, horizon + 1):
+        later = [gamma**gap * MOVES[:, action] @ values[left - gap] for action, gap in enumerate(gaps)]
+        values[left] = (policy * (rewards + np.stack(later, 1))).sum(1)
+    return values[horizon][0]
+
+
+def holds(interval, truth):
+    return interval["lower"] <= truth <= interval["upper"]
+
+
+def without(columns, name):
+    return {key: column for key, column in columns.items() if key != name}
+
+
+@pytest.fixture(scope="module")
+def two_splits(make_dataset):
+    """A dataset whose train and eval splits hold different rows."""
+
+    def build(train_rows, eval_rows, **options):
+        folder = make_dataset(train_rows, **options)
+        other = make_dataset(eval_rows, splits=("eval",), **options)
+        shutil.copytree(other / "eval", folder / "eval")
+        ours, theirs = (json.loads((each / "manifest.json").read_text()) for each in (folder, other))
+        ours["files"] |= theirs["files"]
+        ours["splits"]["eval"] = theirs["splits"]["eval"]
+        (folder / "manifest.json").write_text(json.dumps(ours))
+        return folder
+
+    return build
+
+
+@pytest.fixture(scope="module")
+def fit(tmp_path_factory):
+    def build(data, **settings):
+        folder = tmp_path_factory.mktemp("model")
+        defaults = {"algorithm": "dqn", "steps": 150, "gamma": 0.9, "learning_rate": 0.01, "threads": 1}
+        train(data, folder, **defaults | settings)
+        return folder
+
+    return build
+
+
+@pytest.fixture(scope="module")
+def data(two_splits):
+    logs = [play(seed=seed) for seed in (0, 1)]
+    for log in logs:
+        log["metrics"] = np.column_stack([-1000.0 * (log["action"] == 1), np.zeros(len(log["action"]))])
+    return two_splits(*logs, metrics=("cost", "nothing"), groups=[1000, 1399, 1])
+
+
+@pytest.fixture(scope="module")
+def model(data, fit):
+    return fit(data, policy={"epsilon": 0.3}, cpe_heads=True)
+
+
+@pytest.fixture(scope="module")
+def policy(model):
+    return load_policy(model)(STATES, ALLOWED)
+
+
+def test_estimates_match_dynamic_programming(data, model, policy, tmp_path):
+    report = evaluate(data, model, tmp_path / "report", horizon=4, fit_steps=800)
+    assert json.loads((tmp_path / "report" / "report.json").read_text()) == report
+    assert (report["model_id"], report["episodes"], report["rows"]) == (
+        load_policy(model).model_id,
+        400,
+        2400,
+    )
+    truth, estimates = exact_value(policy, 0.9, 4), report["estimates"]
+    assert holds(estimates["logged"], exact_value(UNIFORM, 0.9, 4))
+    for name in ("dm", "sequential_dr", "wdr"):
+        assert estimates[name]["reliable"]
+        assert estimates[name]["value"] == pytest.approx(truth, rel=0.05)
+        assert holds(estimates[name], truth)
+    assert estimates["step_dm"]["value"] == pytest.approx(estimates["step_dr"]["value"], rel=0.05)
+    assert (report["headline"]["estimator"], report["verdict"]) == ("wdr", "better")
+    cost = exact_value(policy, 0.9, 4, rewards=np.tile([0, -1000, 0], (4, 1)))
+    assert report["metrics"]["cost"]["estimates"]["dm"]["value"] == pytest.approx(cost, rel=0.1)
+    assert holds(report["metrics"]["cost"]["headline"], cost)
+    assert report["metrics"]["nothing"]["headline"]["value"] == pytest.approx(0)
+
+
+def test_a_window_is_completed_for_the_logger_too(data, model, policy):
+    report = evaluate(data, model, gamma=0.8, fit_steps=800)
+    assert report["diagnostics"]["cut_off_episodes"] == 400
+    for name, probabilities in (("logged", UNIFORM), ("dm", policy)):
+        truth = exact_value(probabilities, 0.8, 100)
+        assert report["estimates"][name]["value"] == pytest.approx(truth, rel=0.08)
+        assert holds(report["estimates"][name], truth)
+
+
+def test_time_gaps_count_in_the_discount_and_the_horizon(two_splits, fit):
+    data = two_splits(play(gaps=GAPS), play(gaps=GAPS, seed=1))
+    model = fit(data, time_unit=10)
+    truth = exact_value(load_policy(model)(STATES, ALLOWED), 0.9, 5, gaps=GAPS // 10)
+    report = evaluate(data, model, horizon=5, fit_steps=800)
+    assert report["estimates"]["dm"]["value"] == pytest.approx(truth, rel=0.05)
+    assert holds(report["estimates"]["logged"], exact_value(UNIFORM, 0.9, 5, gaps=GAPS // 10))
+
+
+def test_without_probabilities_the_model_still_answers(two_splits, model, policy):
+    data = two_splits(*(without(play(seed=seed), "action_probability") for seed in (0, 1)))
+    report = evaluate(data, model, horizon=6, fit_steps=600)
+    assert set(report["estimates"]) == {"logged", "dm", "step_dm"}
+    assert "probability" in report["omitted"]["wdr"]
+    assert holds(report["headline"], exact_value(policy, 0.9, 6))
+    assert report["verdict"] == "better"
+
+
+@pytest.mark.parametrize("logs", ["nothing", "action_probability", "action_probabilities"])
+def test_an_action_that_the_logger_never_takes_bars_a_verdict(make_dataset, model, policy, logs):
+    logger = UNIFORM.copy()
+    logger[0] = np.where(policy[0] == policy[0].max(), 0, 0.5)
+    log = play(logger=logger)
+    log["action_probabilities"] = logger[log["state"].argmax(1)]
+    log = without(log, "action_probability") if logs == "nothing" else log
+    data = make_dataset(log, splits=("train", "eval"), has_distributions=logs == "action_probabilities")
+    report = evaluate(data, model, horizon=1, fit_steps=400)
+    assert report["diagnostics"]["unsupported_mass"] == pytest.approx(policy[0].max())
+    assert "does not take" in report["estimates"]["dm"]["reason"]
+    assert (report["headline"], report["verdict"]) == (None, "inconclusive")
+
+
+def test_luck_that_the_policy_learned_from_is_not_a_gain(two_splits, fit):
+    def noise(seed):
+        random = np.random.default_rng(seed)
+        state, action = random.normal(size=(400, 3)), random.integers(2, size=400)
+        return {"state": state, "action": action, "reward": random.normal(size=400)}
+
+    data = two_splits(noise(0), noise(1))
+    report = evaluate(data, fit(data, steps=400), fit_steps=600)
+    assert report["estimates"]["dm"]["value"] > 0.15  # Both were fooled by the same rows.
+    assert holds(report["estimates"]["dm"], 0)
+    assert report["verdict"] == "inconclusive"
+
+
+def test_a_chain_of_three_steps(make_dataset, fit):
+    step = np.tile([0, 1, 2], 40)
+    log = {
+        "mdp_id": np.arange(120) // 3,
+        "sequence_number": step,
+        "terminal": step == 2,
+        "reward": np.ones(120),
+    }
+    log |= {"state": STATES[step], "next_state": STATES[step + 1], "action": np.arange(120) % 2}
+    data = make_dataset(log, splits=("train", "eval"))
+    model = fit(data, steps=1)
+    report = evaluate(data, model, fit_steps=500)
+    assert report["headline"]["value"] == pytest.approx(2.71, rel=0.01)
+    assert report["verdict"] == "inconclusive"
+    hasty = evaluate(data, model, fit_steps=5)
+    assert "not settled" in hasty["estimates"]["dm"]["reason"]
+    assert evaluate(data, model, fit_steps=5) == hasty
+
+
+def test_parametric_actions_are_matched_by_their_features(make_dataset, fit):
+    random, rows = np.random.default_rng(0), 900
+    offers = [random.choice([0.0, 0.5, 1.0], size) for size in random.integers(2, 5, rows)]
+    chosen = np.array([random.choice(offer) for offer in offers])
+    log = {"state": np.zeros((rows, 1)), "candidates": offers, "action": chosen[:, None], "reward": chosen}
+    log["action_probability"] = [np.mean(offer == one) for offer, one in zip(offers, chosen, strict=True)]
+    data = make_dataset(log, splits=("train", "eval"))
+    report = evaluate(data, fit(data, algorithm="parametric_dqn"), fit_steps=400)
+    best = np.array([offer.max() for offer in offers])
+    assert report["estimates"]["dm"]["value"] == pytest.approx(best.mean(), abs=0.02)
+    assert report["estimates"]["is"]["value"] == pytest.approx(
+        np.mean((chosen == best) * chosen / log["action_probability"])
+    )
+    assert report["verdict"] == "better"
+
+
+def test_continuous_actions_get_a_figure_but_no_verdict(make_dataset, fit):
+    action = np.random.default_rng(0).uniform(-1, 1, (600, 1))
+    log = {"state": np.zeros((600, 1)), "action": action, "reward": -((action[:, 0] - 0.3) ** 2)}
+    data = make_dataset(log, splits=("train", "eval"))
+    model = fit(data, algorithm="td3", steps=20)
+    report = evaluate(data, model, fit_steps=400)
+    truth = -((load_policy(model)([[0.0]]).item() - 0.3) ** 2)
+    assert report["estimates"]["dm"]["value"] == pytest.approx(truth, abs=0.03)
+    assert report["verdict"] == "inconclusive"
+
+
+def test_the_models_own_heads_on_request(data, model, policy, fit):
+    report = evaluate(data, model, q_model="heads", horizon=3, fit_steps=200)
+    assert "heads" in report["estimates"]["dm"]["reason"]
+    assert holds(report["estimates"]["wdr"], exact_value(policy, 0.9, 3))
+    assert "dm" not in report["metrics"]["cost"]["estimates"]
+    with pytest.raises(UsageError, match="no CPE heads"):
+        evaluate(data, fit(data, steps=1), q_model="heads")
+
+
+def test_unfit_inputs_are_refused(make_dataset, model):
+    other = make_dataset({"state": np.zeros((2, 4)), "action": [0, 1], "reward": [0.0, 1.0]})
+    with pytest.raises(DataError, match="does not fit the dataset"):
+        evaluate(other, model)
+    with pytest.raises(DataError, match=r"eval split .* is empty"):
+        evaluate(make_dataset(play(10)), model)
