@@ -131,6 +131,8 @@ class TrainSettings(Settings):
     """A model whose weights and feature statistics training starts from."""
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
     """`auto`, `cpu`, `cuda` or `cuda:N`."""
+    cuda_graphs: bool = True
+    """On a GPU, replay each update as one CUDA graph. Not with a scheduler or your own module."""
     threads: PositiveInt | None = None
     """CPU threads. By default one for small networks, where more only wait on each other."""
     reader_threads: PositiveInt = 2
@@ -151,7 +153,17 @@ class TrainSettings(Settings):
 
 
 RESUMABLE = frozenset(
-    {"steps", "device", "threads", "reader_threads", "log_every", "checkpoint_every", "warm_start", "policy"}
+    {
+        "steps",
+        "device",
+        "cuda_graphs",
+        "threads",
+        "reader_threads",
+        "log_every",
+        "checkpoint_every",
+        "warm_start",
+        "policy",
+    }
 )
 """The settings that may change when training is resumed."""
 

@@ -16,7 +16,7 @@ SettingsT = TypeVar("SettingsT", bound=PolicyGradientSettings)
 
 class PolicyGradient(Algorithm[SettingsT]):
     defaults = {"steps": 2_000, "batch_size": 1_024}
-    online_defaults = {"steps": 500, "learning_rate": 3e-3, "log_every": 20}
+    online_defaults = {"steps": 500, "learning_rate": 3e-3, "log_every": 20, "cuda_graphs": False}
     scores_are_values = False
 
     def __init__(self, task: Task, settings: SettingsT) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -39,7 +40,7 @@ class ShuffledBatches:
         finish: Callable[[Batch], Batch] = lambda batch: batch,
         rows_done: int = 0,
     ) -> None:
-        self._read = lambda order: read_row_groups(files, columns, decode, seed=order, threads=threads)
+        self._read = partial(read_row_groups, files, columns, decode, threads=threads)
         self._batch_size, self._seed, self._device, self._finish = batch_size, seed, device, finish
         self._pool_bytes = memory_bytes // _COPIES
         self._resident = self._load_if_small() if 4 * files.values(columns) <= self._pool_bytes else None
@@ -59,7 +60,7 @@ class ShuffledBatches:
     def _pools(self, order: int | None) -> Generator[Batch]:
         waiting: list[Batch] = []
         size = 0
-        with closing(self._read(order)) as groups:
+        with closing(self._read(seed=order)) as groups:
             for group in filter(len, groups):
                 if waiting and size + _bytes(group) > self._pool_bytes:
                     yield self._drain(waiting)
@@ -95,20 +96,20 @@ class ShuffledBatches:
             epoch, skip = epoch + 1 + skip // rows, skip % rows
 
     def _cut(self, chunks: Generator[Batch]) -> Generator[Batch]:
-        size, partial = self._batch_size, list[Batch]()
+        size, begun = self._batch_size, list[Batch]()
         with closing(chunks):
             for chunk in chunks:
                 start = 0
-                if partial:
-                    start = size - sum(map(len, partial))
-                    partial.append(chunk[:start])
+                if begun:
+                    start = size - sum(map(len, begun))
+                    begun.append(chunk[:start])
                     if start > len(chunk):
                         continue
-                    yield Batch.concatenate(partial)
+                    yield Batch.concatenate(begun)
                 while start + size <= len(chunk):
                     yield chunk[start : start + size]
                     start += size
-                partial = [chunk[start:]] if start < len(chunk) else []
+                begun = [chunk[start:]] if start < len(chunk) else []
 
 
 def _bytes(batch: Batch) -> int:

@@ -87,7 +87,7 @@ class Decoder:
         rewards, inside = _padded(table, "window_rewards", 1)
         gaps, _ = _padded(table, "window_time_diffs", 1)
         steps = np.where(inside, step_discounts(gaps[..., 0], self.gamma, self.time_unit), 1.0)
-        after = np.cumprod(steps, axis=1)
+        after = steps.cumprod(axis=1, dtype=np.float64)
         return rewards[:, 0, 0] + (rewards[:, 1:, 0] * after[:, :-1]).sum(axis=1), after[:, -1]
 
     def _state(self, table: pa.Table, prefix: str) -> Tensor:
@@ -124,7 +124,7 @@ def step_discounts(time_diff: NDArray[Any], gamma: float, time_unit: float | Non
     """Gamma per decision, or gamma^(time_diff / time_unit)."""
     if time_unit is None:
         return np.full(time_diff.shape, gamma, dtype=np.float64)
-    return np.power(gamma, time_diff / time_unit, dtype=np.float64)
+    return np.asarray(gamma ** (time_diff / time_unit), dtype=np.float64)
 
 
 def vector(table: pa.Table, column: str) -> NDArray[Any]:

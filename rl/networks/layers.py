@@ -77,7 +77,7 @@ class Convolutions(nn.Module):
         self.width = depth * math.prod(sides)
 
     def forward(self, state: Tensor) -> Tensor:
-        image = state.unflatten(-1, self._shape)
+        image = state.reshape(-1, *self._shape)
         encoded: Tensor = self.layers(image.permute(0, 3, 1, 2) if self._channels_last else image)
         return encoded
 

@@ -1,7 +1,8 @@
 """One update of a model: gradients, optimizer steps, target networks and the average of the weights."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from timeloom.pipeline.errors import UsageError, did_you_mean
 from timeloom.rl.batch import Batch
 from timeloom.rl.model import Model
+from timeloom.rl.training.graphs import Graphed
 from timeloom.rl.training.optimizers import Descent
 
 _TARGET = "target_"
@@ -36,24 +38,22 @@ class Learner:
         self._average = [weight.clone() for weight in self._weights]
         self._totals: dict[str, Tensor] = {}
         self._counts: Counter[str] = Counter()
+        self._descend: dict[bool, Callable[[Sequence[Batch]], list[str]]] = {
+            delayed: partial(self._descend_on, delayed=delayed) for delayed in (False, True)
+        }
+        # A user's module may branch on its values, which a graph would not see.
+        if all(each.can_be_captured for each in self._descents.values()) and not settings.network.module:
+            self._descend = {delayed: Graphed(work) for delayed, work in self._descend.items()}
 
     def update(self, batches: Sequence[Batch]) -> None:
         """One step on the mean gradient of `batches`. All losses see the weights as they were before it."""
         self.step += 1
-        settings, delayed = self.model.settings, self.step % self.model.algorithm.delay == 0
-        for batch in batches:
-            losses = self.model.losses(batch, delayed)
-            trained = [name for name in losses if name in self._descents]
-            for name in trained:
-                loss = losses[name] if len(batches) == 1 else losses[name] / len(batches)
-                torch.autograd.backward(loss, inputs=self._descents[name].parameters)
-            self._tally(losses)
-        for name in trained:
-            self._descents[name].step()
-        if delayed and self._targets:
-            torch._foreach_lerp_(self._targets, self._leaders, settings.target_rate)
+        for name in self._descend[self.step % self.model.algorithm.delay == 0](batches):
+            self._counts[name] += len(batches)
+            if name in self._descents:
+                self._descents[name].count_update()
         if self._average:  # The window starts short, so that the first weights are soon forgotten.
-            rate = max(1 / settings.average_steps, 9 / (self.step + 8))
+            rate = max(1 / self.model.settings.average_steps, 9 / (self.step + 8))
             torch._foreach_lerp_(self._average, self._weights, rate)
 
     def statistics(self) -> dict[str, float]:
@@ -99,12 +99,22 @@ class Learner:
         if self.model.device.type == "cuda" and "random/cuda" in state:
             torch.cuda.set_rng_state(state["random/cuda"], self.model.device)
 
-    def _tally(self, losses: dict[str, Tensor]) -> None:
-        for name, value in losses.items():
-            if name not in self._totals:
-                self._totals[name] = torch.zeros_like(value)
-            self._totals[name] += value.detach()
-        self._counts.update(losses.keys())
+    def _descend_on(self, batches: Sequence[Batch], delayed: bool) -> list[str]:
+        """The part of an update that runs on the device. Returns the names of the losses and statistics."""
+        for batch in batches:
+            losses = self.model.losses(batch, delayed)
+            for name, loss in losses.items():
+                if name not in self._totals:
+                    self._totals[name] = torch.zeros_like(loss)
+                self._totals[name] += loss.detach()
+                if name in self._descents:
+                    share = loss if len(batches) == 1 else loss / len(batches)
+                    torch.autograd.backward(share, inputs=self._descents[name].parameters)
+        for name in losses.keys() & self._descents.keys():
+            self._descents[name].step()
+        if delayed and self._targets:
+            torch._foreach_lerp_(self._targets, self._leaders, self.model.settings.target_rate)
+        return list(losses)
 
 
 def _weights(networks: Iterable[nn.Module]) -> list[Tensor]:

@@ -23,8 +23,14 @@ class Descent:
         chosen = settings.optimizers.get(name, settings.optimizer)
         kind = _find(torch.optim, Optimizer, chosen.name, "optimizer")
         arguments: dict[str, Any] = {"lr": chosen.learning_rate or settings.learning_rate}
-        if "fused" in inspect.signature(kind).parameters and kind is not torch.optim.Adagrad:
+        options = inspect.signature(kind).parameters
+        if "fused" in options and kind is not torch.optim.Adagrad:  # Adagrad's is for the CPU only.
             arguments["fused"] = True
+        # A graph would go on using the learning rate that it was captured with.
+        wanted = settings.cuda_graphs and self.parameters[0].is_cuda and not chosen.scheduler
+        self.can_be_captured = wanted and "capturable" in options
+        if self.can_be_captured:
+            arguments["capturable"] = True
         self.optimizer: Optimizer = _build(kind, self.parameters, arguments | chosen.arguments)
         self.scheduler: lr_scheduler.LRScheduler | None = None
         if chosen.scheduler:
@@ -37,6 +43,8 @@ class Descent:
         self.optimizer.step()
         for parameter in self.parameters:
             parameter.grad = None
+
+    def count_update(self) -> None:
         self.updates += 1
         if self.scheduler:
             try:

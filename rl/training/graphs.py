@@ -1,0 +1,51 @@
+"""An update as a CUDA graph. Small networks spend their time launching kernels, and a graph is one launch."""
+
+from collections.abc import Callable, Sequence
+from typing import Generic, TypeVar
+
+import torch
+
+from timeloom.rl.batch import Batch
+
+T = TypeVar("T")
+
+_WARM_UP = 3
+"""Plain calls before the capture, in which optimizers and libraries allocate their state."""
+
+
+class Graphed(Generic[T]):
+    """`work` must act the same on any values, and return the same each time. Other shapes run as usual."""
+
+    def __init__(self, work: Callable[[Sequence[Batch]], T]) -> None:
+        self._work, self._calls = work, 0
+        self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+        self._graph: torch.cuda.CUDAGraph | None = None
+        self._inputs: list[torch.Tensor] = []
+        self._result: T
+
+    def __call__(self, batches: Sequence[Batch]) -> T:
+        self._calls += 1
+        if self._calls <= _WARM_UP:
+            return self._warm_up(batches)
+        if self._graph is None:
+            self._graph = self._capture([batch.map(torch.clone) for batch in batches])
+        given = [tensor for batch in batches for tensor in batch.tensors()]
+        if [tensor.shape for tensor in given] != [tensor.shape for tensor in self._inputs]:
+            return self._work(batches)
+        torch._foreach_copy_(self._inputs, given)
+        self._graph.replay()
+        return self._result
+
+    def _warm_up(self, batches: Sequence[Batch]) -> T:
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            result = self._work(batches)
+        torch.cuda.current_stream().wait_stream(self._stream)
+        return result
+
+    def _capture(self, batches: Sequence[Batch]) -> torch.cuda.CUDAGraph:
+        self._inputs = [tensor for batch in batches for tensor in batch.tensors()]
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, stream=self._stream):
+            self._result = self._work(batches)
+        return graph
