@@ -16,7 +16,7 @@ from typing import Any, ClassVar, TypeVar
 from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
 
 from timeloom.pipeline.errors import DataError, TimeloomError, UsageError, listing
-from timeloom.pipeline.storage import Location, PathLike
+from timeloom.pipeline.storage import DRAFT_SUFFIX, Location, PathLike
 
 MAX_MANIFEST_BYTES = 256 * 2**20
 QUARANTINE = "_quarantine"
@@ -145,7 +145,10 @@ def check_output(place: PathLike | Location, model: type[Manifest], overwrite: b
     if output.fs.isfile(output.path):
         raise UsageError(f"{output} is a file, and the output must be a folder")
     everything = output.files(depth=2)
-    unfinished = {name for journal in _journals(everything) for name in _listed_files(output / journal)}
+    unfinished = {
+        name for staging in _stagings(everything) for name in _listed_files(output / staging / _JOURNAL)
+    }
+    unfinished.add(model.file_name + DRAFT_SUFFIX)
     present = [name for name in everything if not name.startswith(_STAGING) and name not in unfinished]
     if present and not overwrite:
         raise UsageError(f"{output} already exists. Choose another folder, or replace it with --overwrite.")
@@ -168,8 +171,8 @@ def drafting(place: PathLike | Location, model: type[Manifest], overwrite: bool)
     output = Location.of(place)
     check_output(output, model, overwrite)
     is_new = not output.exists()
-    for journal in _journals({} if is_new else output.files(depth=2)):
-        _settle(output, output / journal.partition("/")[0], model)
+    for staging in _stagings({} if is_new else output.files(depth=2)):
+        _settle(output, output / staging, model)
     draft = Draft(output, secrets.token_hex(4))
     try:
         (draft.folder / _JOURNAL).write(b"{}")
@@ -188,8 +191,8 @@ def _settle(output: Location, staging: Location, model: type[Manifest]) -> None:
     staging.remove()
 
 
-def _journals(files: dict[str, int]) -> list[str]:
-    return [name for name in files if name.startswith(_STAGING) and name.endswith(f"/{_JOURNAL}")]
+def _stagings(files: dict[str, int]) -> set[str]:
+    return {name.partition("/")[0] for name in files if name.startswith(_STAGING)}
 
 
 def _listed_files(file: Location) -> list[str]:

@@ -17,6 +17,8 @@ from timeloom.pipeline.errors import TimeloomError, UsageError
 PathLike = str | os.PathLike[str]
 T = TypeVar("T")
 
+DRAFT_SUFFIX = ".draft"
+
 _PATIENCE_VARIABLE = "TIMELOOM_STORE_TIMEOUT"
 _PATIENCE_SECONDS = 60
 _STORE_CLIENTS = ("aiobotocore", "aiohttp", "azure", "botocore", "fsspec", "gcsfs", "google")
@@ -98,7 +100,7 @@ class Location:
 
     def write(self, content: bytes) -> None:
         """Replace this file in one step: a reader sees the old content or the new."""
-        draft = Location(self.fs, f"{self.path}.draft", self.url) if self.is_local else self
+        draft = Location(self.fs, self.path + DRAFT_SUFFIX, self.url) if self.is_local else self
         try:
             with draft.create() as file:
                 file.write(content)

@@ -1,0 +1,77 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from timeloom.jobs import run
+from timeloom.jobs.run_ledger import fingerprint
+from timeloom.pipeline import UsageError
+
+CONFIG = """
+collect: {env: CartPole-v1, rows: 1500}
+train: {steps: 30}
+evaluate: {fit_steps: 30, horizon: 5}
+rollout:
+"""
+
+
+def skipped(results):
+    return [stage for stage, result in results.items() if result.get("skipped")]
+
+
+def test_every_stage_runs_and_a_rerun_does_only_what_changed(timeloom, spark):
+    Path("c.yaml").write_text(CONFIG)
+    first = timeloom("run c.yaml --output out --json").json
+    assert list(first) == ["collect", "prepare", "train", "evaluate", "rollout"]
+    assert sum(first["prepare"][f"{part}_rows"] for part in ("train", "select", "eval")) == 1500
+    assert json.loads(Path("out/report/report.json").read_text())["model_id"] == first["train"]["model_id"]
+    # No policy drops the pole within five steps.
+    assert first["rollout"]["mean_discounted_return"] == pytest.approx((1 - 0.99**5) / 0.01)
+    assert first["evaluate"]["estimates"]["logged"]["value"] == pytest.approx((1 - 0.99**5) / 0.01)
+
+    again = timeloom("run c.yaml --output out")
+    assert again.out.count("skipped") == 4
+    assert "New policy, true value" in again.out
+    refused = timeloom("run c.yaml --output out --set train.steps=31")
+    assert refused.status == 2
+    assert "the inputs of train changed" in refused.err
+    changed = timeloom("run c.yaml --output out --set train.steps=31 --overwrite --json").json
+    assert (skipped(changed), changed["train"]["steps"]) == (["collect", "prepare"], 31)
+
+    next(Path("out/model").glob("weights*")).unlink()
+    assert "train" not in skipped(run("c.yaml", "out", overwrite=True, train={"steps": 31}))
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"input": "a", "trian": {}}, 'unknown setting "trian". Did you mean "train"'),
+        ({"input": "a", "train": {"stpes": 1}}, 'unknown setting "train.stpes". Did you mean "steps"'),
+        (
+            {"input": "a", "train": {"algorithm": "dqn", "cql_weight": 1}},
+            'unknown setting "train.cql_weight"',
+        ),
+        ({"input": "a", "prepare": {"normalization": {"clips": 1}}}, 'Did you mean "clip"'),
+        ({"input": "a", "train": {"steps": True}}, "true and false are not allowed"),
+        (
+            {"collect": {"env": "CartPole-v1", "rows": "many"}},
+            '"collect.rows": input should be a valid integer',
+        ),
+        ({"collect": {"rows": 5}}, '"collect.env" is required'),
+        ({}, "either `input`"),
+    ],
+)
+def test_a_wrong_config_stops_before_any_stage(config, message, tmp_path):
+    with pytest.raises(UsageError, match=message):
+        run(config, tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_fingerprint_follows_content_and_admits_ignorance(tmp_path):
+    (tmp_path / "log.csv").write_text("1")
+    before = fingerprint(str(tmp_path)), fingerprint(str(tmp_path / "log.csv"))
+    (tmp_path / "log.csv").write_text("2")
+    assert not {None, *before} & {fingerprint(str(tmp_path)), fingerprint(str(tmp_path / "log.csv"))}
+    (tmp_path / "log.csv").write_text("1")
+    assert fingerprint(str(tmp_path)) == before[0]
+    assert fingerprint("table:db.logs") is None

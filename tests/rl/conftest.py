@@ -1,0 +1,34 @@
+import numpy as np
+import pytest
+import torch
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("there is no CUDA device")
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def random_logs(make_dataset):
+    """A dataset for each kind of action: 30 episodes of 4 random steps, with 3 features and 3 choices."""
+    random, rows = np.random.default_rng(0), 120
+    state, chosen = random.normal(size=(rows, 3)), np.arange(rows) % 3
+    shared = {
+        "mdp_id": np.arange(rows) // 4,
+        "sequence_number": np.arange(rows) % 4,
+        "terminal": np.arange(rows) % 4 == 3,
+        "state": state,
+        "next_state": np.roll(state, -1, axis=0),
+        "reward": random.normal(size=rows),
+        "action_probability": np.full(rows, 0.5),
+    }
+    allowed = np.arange(3) != (chosen[:, None] + 1) % 3
+    vectors = random.uniform(-1, 1, (rows, 3, 2))
+    candidates = [vectors[row, : 1 + row % 3].ravel() for row in range(rows)]
+    return {
+        "discrete": make_dataset(shared | {"action": chosen, "allowed": allowed}),
+        "parametric": make_dataset(shared | {"action": vectors[:, 0], "candidates": candidates}),
+        "continuous": make_dataset(shared | {"action": vectors[:, 0]}),
+    }
