@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 from timeloom.pipeline.exports import lazy_exports
 
 if TYPE_CHECKING:
+    from timeloom.jobs.predicting import predict
     from timeloom.jobs.runs import run
 
-__all__ = ["run"]
-__getattr__ = lazy_exports(__name__, {"run": "runs"})
+__all__ = ["predict", "run"]
+__getattr__ = lazy_exports(__name__, {"predict": "predicting", "run": "runs"})

@@ -167,6 +167,23 @@ def _rollout(parser: _Parser) -> None:
     parser.seed()
 
 
+def _export(parser: _Parser) -> None:
+    """write a policy as one file that takes raw features"""
+    parser.need("--model MODEL", _MODEL)
+    parser.output("FILE", "a file that ends in .onnx or .pt2")
+    parser.flag("--require REPORT", "refuse unless this report finds this very model better")
+    parser.flag("--sparse", "take lengths, keys and values in place of a matrix")
+
+
+def _predict(parser: _Parser) -> None:
+    """decide for each row of a table, on Spark"""
+    parser.need("--model MODEL", f"{_MODEL}, or its ONNX file")
+    parser.source()
+    parser.output()
+    parser.flag("--scores", "write the score table that evaluate --scores reads")
+    parser.flag("--split-by COLUMN", "for --scores: the unit that intervals resample")
+
+
 def _scripts(parser: _Parser) -> None:
     """print the folder of the spark-submit scripts"""
 
@@ -181,6 +198,8 @@ _COMMANDS = (
     _train,
     _evaluate,
     _rollout,
+    _export,
+    _predict,
     _import_minari,
     _export_minari,
     _scripts,

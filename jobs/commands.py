@@ -81,6 +81,8 @@ _COMMANDS: dict[str, Callable[..., Result]] = {
     "train": _train,
     "evaluate": _evaluate,
     "rollout": rollout_model,
+    "export": lambda **values: rl.export(**values),
+    "predict": lambda model, input, **values: jobs.predict(model, input, **values),
     "import-minari": lambda **values: pipeline.import_minari(**values),
     "export-minari": lambda input, dataset, **values: pipeline.export_minari(input, dataset, **values),
     "scripts": lambda **_: {"folder": str(Path(__file__).resolve().parent)},

@@ -14,6 +14,7 @@ from timeloom.pipeline.settings import Seed, Settings, merged, parse_settings
 from timeloom.pipeline.storage import Location, PathLike
 from timeloom.rl.algorithms.registry import check_settings
 from timeloom.rl.cpe.settings import EvaluateSettings
+from timeloom.rl.serving.settings import PublishSettings
 
 _BUILT_IN = Path(__file__).parent / "configs"
 
@@ -55,6 +56,8 @@ class RunConfig(Settings):
     """The settings of `evaluate`."""
     rollout: RolloutStage | None = None
     """With this section, the model's true value is measured too."""
+    publish: PublishSettings | None = None
+    """With this section, the policy is exported if it passes the gate."""
 
     @model_validator(mode="after")
     def _starts_somewhere(self) -> Self:

@@ -41,6 +41,13 @@ def run(
     results["evaluate"] = _evaluate(chosen, ledger, dataset, model, report)
     if chosen.rollout:
         results["rollout"] = _rollout(chosen, model, results["evaluate"])
+    if chosen.publish:
+        gate = {"require": report.url, "overwrite": True}
+        try:
+            results["publish"] = rl.export(model.url, **chosen.publish.model_dump(exclude_unset=True) | gate)
+        except rl.RefusedError as error:
+            error.result = results | {"publish": error.result}
+            raise
     return results
 
 

@@ -102,10 +102,25 @@ def _rollout(result: Result) -> Lines:
     yield f"Mean return {plain} in {result['episodes']:,} episodes; discounted {discounted}"
 
 
+def _export(result: Result) -> Lines:
+    if result["published"]:
+        yield f"Wrote model {result['model_id']} to {result['output']} ({result['bytes']:,} bytes)"
+    else:
+        yield "Refused by the gate"
+
+
+def _predict(result: Result) -> Lines:
+    if "error" not in result:
+        yield f"{result['rows']:,} rows, by model {result['model_id']}"
+        if result["quarantine"]:
+            yield f"{result['quarantined_rows']:,} rows were set aside in {result['quarantine']}"
+        yield from (f"note: {note}" for note in result["notes"])
+
+
 def _run(results: Result) -> Lines:
-    if "error" in results:
-        return
     for stage, result in results.items():
+        if stage not in _SUMMARIES:  # It is the error, or the audit that the error lists.
+            continue
         yield f"{stage}{' (unchanged, skipped)' if result.get('skipped') else ''}"
         yield from (f"  {line}" for line in _SUMMARIES[stage](result))
     if truth := results.get("rollout"):
@@ -159,5 +174,8 @@ _SUMMARIES: dict[str, Callable[[Result], Iterable[str]]] = {
     "train": _train,
     "evaluate": _evaluate,
     "rollout": _rollout,
+    "export": _export,
+    "publish": _export,
+    "predict": _predict,
     "scripts": lambda result: [result["folder"]],
 }
