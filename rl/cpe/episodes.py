@@ -162,4 +162,6 @@ def arrange(
 
 def codes(labels: pa.ChunkedArray) -> Ints:
     """Each label's place among the distinct ones. It does not depend on the order of the rows."""
-    return np.asarray(pc.rank(labels.cast(pa.large_string()), tiebreaker="dense"), np.int64) - 1
+    distinct = pc.unique(labels)
+    places = np.asarray(pc.rank(distinct), np.int64) - 1
+    return places[np.asarray(pc.index_in(labels, distinct), np.int64)]

@@ -9,10 +9,11 @@ import torch
 
 from timeloom.pipeline.artifacts import check_output
 from timeloom.pipeline.dataset import Dataset
-from timeloom.pipeline.errors import DataError, UsageError
+from timeloom.pipeline.errors import DataError, UsageError, did_you_mean
 from timeloom.pipeline.progress import progress
 from timeloom.pipeline.settings import parse_settings
 from timeloom.pipeline.storage import PathLike
+from timeloom.rl.batch import Batch
 from timeloom.rl.cpe.behaviour import fit_behaviour
 from timeloom.rl.cpe.clock import Clock, Floats
 from timeloom.rl.cpe.ensemble import Ensemble
@@ -28,6 +29,7 @@ from timeloom.rl.cpe.situations import read_transitions
 from timeloom.rl.cpe.transitions import Transitions
 from timeloom.rl.model import Model
 from timeloom.rl.model_files import SavedModel, load_model
+from timeloom.rl.serving.guardrails import judge_guardrails
 from timeloom.rl.task import Task
 from timeloom.rl.training.torch_state import isolated_torch
 
@@ -73,13 +75,18 @@ def evaluate(
     bootstrap = Bootstrap(episodes, chosen.seed)
     extremes = torch.stack(train.rewards.aminmax(dim=0), 1).tolist()
     reward, *metrics = (
-        replace(_scores(page, models, output, bootstrap), other_rewards=tuple(seen))
-        for output, seen in enumerate(extremes)
+        replace(_scores(page, models, index, bootstrap), other_rewards=tuple(seen))
+        for index, seen in enumerate(extremes)
     )
     by_name = dict(zip(manifest.metrics, metrics, strict=True))
     report = build_report(reward, by_name, manifest.splits["eval"].rows, chosen)
-    origin = {"model_id": saved.model_id, "dataset_id": manifest.dataset_id, "ds_range": manifest.ds_range}
-    return publish_report(report.model_copy(update=origin), output, overwrite)
+    further = {
+        "model_id": saved.model_id,
+        "dataset_id": manifest.dataset_id,
+        "ds_range": manifest.ds_range,
+        "guardrails": judge_guardrails(report.model_dump(mode="json")["metrics"], chosen.guardrails),
+    }
+    return publish_report(report.model_copy(update=further), output, overwrite)
 
 
 def _check_inputs(dataset: Dataset, saved: SavedModel, settings: EvaluateSettings) -> None:
@@ -90,6 +97,10 @@ def _check_inputs(dataset: Dataset, saved: SavedModel, settings: EvaluateSetting
                 f"the {split} split of {dataset.folder} is empty. "
                 "Prepare the dataset again, with more episodes or another --eval-fraction."
             )
+    metrics = dataset.manifest.metrics
+    if unknown := [name for name in settings.guardrails if name not in metrics]:
+        hint = did_you_mean(unknown[0], metrics) if metrics else "Log it in the column metrics."
+        raise UsageError(f'a guardrail limits the metric "{unknown[0]}", which the dataset lacks. {hint}')
     if settings.q_model == "heads" and saved.model.heads is None:
         raise UsageError(
             f"q_model is heads, but the model at {saved.folder} has no CPE heads. "
@@ -131,7 +142,7 @@ def _heads(model: Model, metrics: tuple[str, ...]) -> dict[str, _Model]:
     fits = {output: Fit(0, doubt) for output, name in enumerate(names) if name in scored}
 
     def head(which: int) -> _Model:
-        def predict(batch: Any, *_: Any) -> torch.Tensor:
+        def predict(batch: Batch, *_: object) -> torch.Tensor:
             found = model.cpe_heads(batch.state)
             return torch.stack([found.get(name, found["reward"])[which] for name in names], -1)
 

@@ -1,6 +1,6 @@
 """The evaluation data page: one pass over a split, which keeps a few numbers for each row."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -48,9 +48,7 @@ class Page:
 
 def read_episodes(dataset: Dataset, split: Split, clock: Clock) -> tuple[Ints, Episodes]:
     """The rows of a split that count, in episode order."""
-    table = pa.concat_tables(
-        read_row_groups(ParquetFiles(dataset, split), _ORDER_COLUMNS, lambda rows, _: rows)
-    )
+    table = _read_columns(dataset, split, _ORDER_COLUMNS)
     terminal, truncated = vector(table, "terminal"), vector(table, "truncated")
     episode, unit = codes(table["mdp_id"]), codes(table["unit"])
     return arrange(episode, vector(table, "sequence_number"), unit, terminal, truncated, clock)
@@ -71,6 +69,7 @@ def score_split(
     left[order] = episodes.clock.end - episodes.elapsed
     wanted = ["reward", "action_probability"] + ["metrics"] * bool(manifest.metrics)
     wanted += ["action_probabilities"] * manifest.has_distributions
+    rarest = _rarest_probability(dataset, split)
     found: dict[str, Floats] = {}
     start = 0
     with progress("Scoring the logged steps", total) as advance:
@@ -83,7 +82,7 @@ def score_split(
                 columns[f"{name} at logged"] = where.at_logged(values).numpy()
                 columns[f"{name} under policy"] = where.under_policy(values).numpy()
             if behaviour is not None:
-                columns |= _probabilities(table, where, behaviour, _has_true_probabilities(dataset))
+                columns |= _probabilities(table, where, behaviour, rarest)
             for name, column in columns.items():
                 if name not in found:
                     found[name] = np.empty((total, *column.shape[1:]))
@@ -92,7 +91,7 @@ def score_split(
     for name in found:
         found[name] = found[name][order]
     log_ratio = found.get("log_ratio", np.zeros(episodes.rows))
-    is_logged = behaviour is not None and _has_true_probabilities(dataset)
+    is_logged = behaviour is not None and rarest is not None
     return Page(
         replace(episodes, log_ratio=log_ratio if is_logged else None, unsupported=found.get("unsupported")),
         found["outcomes"],
@@ -102,9 +101,16 @@ def score_split(
     )
 
 
-def _has_true_probabilities(dataset: Dataset) -> bool:
+def _read_columns(dataset: Dataset, split: Split, names: Sequence[str]) -> pa.Table:
+    return pa.concat_tables(read_row_groups(ParquetFiles(dataset, split), names, lambda table, _: table))
+
+
+def _rarest_probability(dataset: Dataset, split: Split) -> float | None:
+    """The smallest that was logged. None if some are missing, or if they are placeholders."""
     checks = {problem.get("check") for problem in dataset.manifest.audit.get("problems", ())}
-    return dataset.manifest.has_probabilities and "placeholder_probabilities" not in checks
+    if not dataset.manifest.has_probabilities or "placeholder_probabilities" in checks:
+        return None
+    return float(pc.min(_read_columns(dataset, split, ["action_probability"])[0]).as_py())
 
 
 def _outcomes(table: pa.Table, metrics: int) -> Floats:
@@ -114,7 +120,7 @@ def _outcomes(table: pa.Table, metrics: int) -> Floats:
 
 
 def _probabilities(
-    table: pa.Table, where: Situations, behaviour: Ensemble, is_logged: bool
+    table: pa.Table, where: Situations, behaviour: Ensemble, rarest: float | None
 ) -> dict[str, Floats]:
     """Each row's importance ratio, and the target's probability of actions that the logger does not take."""
     policy = where.policy.double().numpy()
@@ -122,9 +128,12 @@ def _probabilities(
     fitted = logger_probabilities(behaviour, where).double().numpy()
     taken = np.arange(len(policy)), where.logged.numpy()
     least = _NEVER / where.allowed.sum(1).double().numpy()
-    logged = vector(table, "action_probability") if is_logged else np.maximum(fitted[taken], least)
-    if is_logged:  # Actions as rare as those that were logged are a matter for the weights.
-        least = np.minimum(least, logged.min() / 2)
+    if rarest is None:
+        logged, proven = np.maximum(fitted[taken], least), np.zeros(len(policy))
+    else:
+        logged = vector(table, "action_probability")
+        proven = surely_unsupported(logged, policy[taken])
+        least = np.minimum(least, rarest / 2)  # Actions as rare as logged ones are a matter for the weights.
     never = fitted < least[:, None]
     if "action_probabilities" in table.column_names:
         lists = table["action_probabilities"]
@@ -133,7 +142,5 @@ def _probabilities(
         given[complete.to_numpy()] = matrix(table.filter(complete), "action_probabilities", policy.shape[1])
         never = np.where(np.isnan(given), never, given == 0)
     never[taken] = False
-    unsupported = (policy * never).sum(1)
-    if is_logged:
-        unsupported = np.maximum(unsupported, surely_unsupported(logged, policy[taken]))
+    unsupported = np.maximum((policy * never).sum(1), proven)
     return {"log_ratio": log_ratios(logged, policy[taken]), "unsupported": unsupported}

@@ -35,7 +35,7 @@ def omitted_estimators(scores: Scores) -> dict[str, str]:
     for name, estimator in ESTIMATORS.items():
         if estimator.rests_on == "weights" and scores.episodes.log_ratio is None:
             omitted[name] = (
-                "weights need the probability of every logged action, from a finite set of actions"
+                "weights need a true probability for every logged action, and actions that are not continuous"
             )
         elif absent := [column for column in estimator.columns if getattr(scores, column) is None]:
             omitted[name] = f"the scores have no {' and no '.join(absent)}"
@@ -61,11 +61,11 @@ def _judge(estimator: Estimator, sampled: Sampled, scores: Scores, overlap: Over
     episodes = scores.episodes
     low, high = _outcome_range(scores, estimator.per_step)
     doubts: list[str | None] = []
-    samples, margins = float(episodes.units), []
+    samples, unsupported_margin = float(episodes.units), 0.0
     if estimator.rests_on != "log":
         doubts.append(overlap.doubt)
         unsupported = overlap.unsupported_mass if estimator.per_step else overlap.unsupported_episodes
-        margins.append(0.0 if overlap.doubt else (unsupported or 0) * (high - low))
+        unsupported_margin = 0.0 if overlap.doubt else (unsupported or 0) * (high - low)
     if estimator.rests_on == "model":
         fit = scores.reward_fit if estimator.per_step else scores.value_fit
     else:
@@ -82,7 +82,7 @@ def _judge(estimator: Estimator, sampled: Sampled, scores: Scores, overlap: Over
     reach = 0 if estimator.rests_on == "model" else _UNSEEN_SAMPLES / (samples + _UNSEEN_SAMPLES)
     sampled = replace(
         sampled,
-        margin=fit.margin + sum(margins),
+        margin=fit.margin + unsupported_margin,
         least_below=reach * (sampled.value - low),
         least_above=reach * (high - sampled.value),
     )

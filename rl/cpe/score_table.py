@@ -1,7 +1,10 @@
 """A score table's columns, from a file, a folder or a table in memory, each in its proper type."""
 
+import json
 import os
+import re
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import pyarrow as pa
@@ -22,6 +25,7 @@ FLAGS = ("terminal", "truncated")
 NUMBERS = (*REQUIRED[2:], *MODEL_SCORES, "next_v_target")
 COLUMNS = (*LABELS, "sequence_number", *NUMBERS, *FLAGS)
 
+_JSON_START = r"\s*(\[\s*)?\{"
 _JSON_BLOCK_BYTES = 2**24
 
 
@@ -61,17 +65,35 @@ def _read_file(file: Location) -> pa.Table:
             except (pa.ArrowException, OSError) as error:
                 raise DataError(f"{file} is damaged: {error}") from None
     head = read_head(file)
-    if not head.text.lstrip().startswith("{"):
-        text = read_text_table(file, COLUMNS)
-        return _typed(text.cells, str(file), text.separator)
-    with open_text(file, head.encoding) as lines:
-        content = pa.BufferReader(lines.read().encode())
-    try:
-        return _typed(
-            pa.json.read_json(content, pa.json.ReadOptions(block_size=_JSON_BLOCK_BYTES)), str(file)
-        )
-    except pa.ArrowException as error:
-        raise DataError(f"{file} is not JSON Lines with one type in each column: {error}") from None
+    if re.match(_JSON_START, head.text):
+        with open_text(file, head.encoding) as lines:
+            return _typed(_json_table(lines.read(), file), str(file))
+    text = read_text_table(file, COLUMNS)
+    return _typed(text.cells, str(file), text.separator)
+
+
+def _json_table(text: str, file: Location) -> pa.Table:
+    """Arrow is fast. Python's parser also takes NaN, mixed types and one array, and keeps every digit."""
+    with suppress(pa.ArrowException):
+        options = pa.json.ReadOptions(block_size=_JSON_BLOCK_BYTES)
+        table = pa.json.read_json(pa.BufferReader(text.encode()), options)
+        if not any(pa.types.is_floating(field.type) for field in table.schema if field.name in LABELS):
+            return table
+    rows, is_array = list[Any](), text.lstrip().startswith("[")
+    for number, line in enumerate([text] if is_array else text.split("\n"), 1):
+        try:
+            if line.strip():
+                found = json.loads(line, parse_int=str, parse_float=str, parse_constant=str)
+                rows += found if is_array else [found]
+        except (ValueError, RecursionError) as error:
+            raise DataError(
+                f"{file}{'' if is_array else f', line {number:,},'} is not JSON: {error}"
+            ) from None
+    if not all(isinstance(row, dict) for row in rows):
+        raise DataError(f"{file} must hold one JSON object for each row")
+    names = _own_names(dict.fromkeys(key for row in rows for key in row), str(file)).values()
+    cells = {name: [None if row.get(name) is None else str(row[name]) for row in rows] for name in names}
+    return pa.table(cells, pa.schema((name, pa.string()) for name in names))
 
 
 def _own_names(names: Iterable[str], place: str) -> dict[str, str]:

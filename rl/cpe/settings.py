@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from timeloom.pipeline.settings import Fraction, Seed, Settings
+from timeloom.rl.serving.guardrails import Guardrails
 
 
 class ReportSettings(Settings):
@@ -26,6 +27,8 @@ class ScoreSettings(ReportSettings):
 class EvaluateSettings(ReportSettings):
     gamma: Fraction | None = None
     """The discount. By default the one that the model was trained with."""
+    guardrails: Guardrails = {}
+    """Limits on metrics, by name. The report says which of them its intervals clear."""
     q_model: Literal["fqe", "heads"] = "fqe"
     """Where values come from: fitted Q evaluation, or the CPE heads that were trained with the model."""
     fit_steps: Annotated[int, Field(ge=1, le=10**8)] = 6000

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 
 from timeloom.pipeline.dataset import Dataset, Split
+from timeloom.pipeline.exploration import TruncatedGaussian
 from timeloom.rl.batch import Batch
 from timeloom.rl.cpe.clock import Clock
 from timeloom.rl.cpe.episodes import codes
@@ -115,10 +116,14 @@ def situations(
 
 
 def _explored(model: Model, actions: Tensor) -> Tensor:
-    """One draw of the policy's noise, which is in units of half the action's range."""
-    low, high = torch.tensor([[each.low, each.high] for each in model.task.actions.features]).T
-    noise = model.settings.policy.noise * (high - low) / 2 * torch.randn_like(actions)
-    return torch.clamp(actions + noise, low, high)
+    """One draw of the policy's own noise."""
+    if not (noise := model.settings.policy.noise):
+        return actions
+    low, high = zip(*((each.low, each.high) for each in model.task.actions.features), strict=True)
+    uniform = torch.rand_like(actions, dtype=torch.float64).numpy()
+    return torch.from_numpy(
+        TruncatedGaussian(low, high, noise).draw(actions.double().numpy(), uniform)
+    ).float()
 
 
 def _rows_at_once(model: Model, allowed: Tensor | None) -> int:

@@ -3,6 +3,7 @@ import shutil
 
 import numpy as np
 import pytest
+from scipy.stats import truncnorm
 
 from timeloom.pipeline.errors import DataError, UsageError
 from timeloom.rl import evaluate, load_policy, train
@@ -114,7 +115,9 @@ def policy(model):
 
 
 def test_estimates_match_dynamic_programming(data, model, policy, tmp_path):
-    report = evaluate(data, model, tmp_path / "report", horizon=4, fit_steps=800)
+    limits = {"cost": {"at_most": 0, "at_least": 0}}
+    report = evaluate(data, model, tmp_path / "report", horizon=4, fit_steps=800, guardrails=limits)
+    assert [guardrail["passed"] for guardrail in report["guardrails"]] == [True, False]
     assert json.loads((tmp_path / "report" / "report.json").read_text()) == report
     assert (report["model_id"], report["episodes"], report["rows"]) == (
         load_policy(model).model_id,
@@ -228,10 +231,12 @@ def test_continuous_actions_get_a_figure_but_no_verdict(make_dataset, fit):
     action = np.random.default_rng(0).uniform(-1, 1, (600, 1))
     log = {"state": np.zeros((600, 1)), "action": action, "reward": -((action[:, 0] - 0.3) ** 2)}
     data = make_dataset(log, splits=("train", "eval"))
-    model = fit(data, algorithm="td3", steps=20)
+    model = fit(data, algorithm="td3", steps=20, policy={"noise": 0.8})
     report = evaluate(data, model, fit_steps=400)
-    truth = -((load_policy(model)([[0.0]]).item() - 0.3) ** 2)
-    assert report["estimates"]["dm"]["value"] == pytest.approx(truth, abs=0.03)
+    centre = load_policy(model)([[0.0]]).item()
+    served = truncnorm((-1 - centre) / 0.8, (1 - centre) / 0.8, centre, 0.8)
+    truth = -served.var() - (served.mean() - 0.3) ** 2
+    assert report["estimates"]["dm"]["value"] == pytest.approx(truth, abs=0.04)
     assert report["verdict"] == "inconclusive"
 
 
@@ -244,9 +249,11 @@ def test_the_models_own_heads_on_request(data, model, policy, fit):
         evaluate(data, fit(data, steps=1), q_model="heads")
 
 
-def test_unfit_inputs_are_refused(make_dataset, model):
+def test_unfit_inputs_are_refused(make_dataset, data, model):
     other = make_dataset({"state": np.zeros((2, 4)), "action": [0, 1], "reward": [0.0, 1.0]})
     with pytest.raises(DataError, match="does not fit the dataset"):
         evaluate(other, model)
+    with pytest.raises(UsageError, match='Did you mean "cost"'):
+        evaluate(data, model, guardrails={"costs": {"max_rise": 0}})
     with pytest.raises(DataError, match=r"eval split .* is empty"):
         evaluate(make_dataset(play(10)), model)

@@ -24,6 +24,10 @@ WRITERS = {
     "scores.csv.gz": lambda table, path: table.to_csv(path),
     "german.csv": lambda table, path: table.rename(columns=str.upper).to_csv(path, sep=";", decimal=","),
     "scores.jsonl.bz2": lambda table, path: table.to_json(path, orient="records", lines=True),
+    "array.json": lambda table, path: table.to_json(path, orient="records", indent=1),
+    "python.jsonl": lambda table, path: path.write_text(
+        "\n".join(json.dumps(row | {"next_v_target": np.nan}) for row in table.to_dict("records"))
+    ),
 }
 
 
