@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from timeloom.pipeline.collection.environments import blaming
 from timeloom.pipeline.collection.observations import Features
 from timeloom.pipeline.errors import UsageError
+from timeloom.pipeline.exploration import Numbers, TruncatedGaussian, draw_choices
 from timeloom.pipeline.replay.links import Flags
 from timeloom.pipeline.schema import Environment
 
@@ -19,7 +20,6 @@ A continuous policy that draws its actions at random returns them in a pair with
 """
 Actor = Callable[[Features, Flags | None], dict[str, NDArray[Any]]]
 """Draws `action`, and gives `action_probability` (NaN if it has none) and any `action_probabilities`."""
-Numbers = NDArray[np.float64]
 
 _ROUNDING = 1e-4  # How far float32 arithmetic may take a sum from 1, or an action past its bound.
 _LEAST_NOISE = 1e-5  # Below this, rounding to float32 is as large as the noise.
@@ -72,8 +72,7 @@ class _DiscreteActor:
             chances = self.epsilon * chances + (1 - self.epsilon) * self._preferred(
                 self.policy, state, allowed
             )
-        edges = chances.cumsum(axis=1)
-        action = (edges > self.random.random((len(state), 1)) * edges[:, -1:]).argmax(axis=1)
+        action = draw_choices(chances, self.random.random((len(state), 1)))
         chosen = chances[np.arange(len(state)), action]
         return {"action": action, "action_probability": chosen, "action_probabilities": chances}
 
@@ -104,7 +103,7 @@ class _ContinuousActor:
         self.policy, self.random, self.epsilon = policy, random, epsilon
         self.low, self.high = np.array(environment.action_low), np.array(environment.action_high)
         self.span = self.high - self.low
-        self.scale = noise * self.span / 2
+        self.gaussian = TruncatedGaussian(self.low, self.high, noise) if noise else None
         self.uniform_density = float(np.prod(1 / self.span))
 
     def __call__(self, state: Features, allowed: Flags | None) -> dict[str, NDArray[Any]]:
@@ -121,17 +120,19 @@ class _ContinuousActor:
         if self.policy is None or self.epsilon == 1:
             return self._uniform(rows), np.full(rows, self.uniform_density)
         centre, density = self._proposed(self.policy, state)
-        action = self._rounded(self._around(centre) if self.scale.any() else centre)
+        noisy = self.gaussian.draw(centre, self.random.random(centre.shape)) if self.gaussian else centre
+        action = self._rounded(noisy)
         if self.epsilon:
             action = np.where(self.random.random((rows, 1)) < self.epsilon, self._uniform(rows), action)
-        if self.scale.any():
-            density = self.epsilon * self.uniform_density + (1 - self.epsilon) * self._density(action, centre)
+        if self.gaussian:
+            around = self.gaussian.density(action, centre)
+            density = self.epsilon * self.uniform_density + (1 - self.epsilon) * around
         return action, density
 
     def _proposed(self, policy: Policy, state: Features) -> tuple[Numbers, Numbers]:
         answer, density = _ask(policy, state, None), np.full(len(state), np.nan)
         if isinstance(answer, tuple) and len(answer) == 2:
-            if self.epsilon or self.scale.any():
+            if self.epsilon or self.gaussian:
                 raise _nonsense(policy, "its own densities, which epsilon or noise would make false")
             answer, density = answer[0], _numbers(policy, answer[1], density.shape, "densities")
             if (density <= 0).any():
@@ -145,24 +146,6 @@ class _ContinuousActor:
 
     def _uniform(self, rows: int) -> Numbers:
         return self._rounded(self.low + self.span * self.random.random((rows, len(self.low))))
-
-    def _around(self, centre: Numbers) -> Numbers:
-        """A draw from the Gaussian truncated to the bounds. Clipping one would pile probability on them."""
-        from scipy.special import ndtri
-
-        below, within = self._masses(centre)
-        return np.asarray(centre + self.scale * ndtri(below + within * self.random.random(centre.shape)))
-
-    def _density(self, action: Numbers, centre: Numbers) -> Numbers:
-        bell = np.exp(-0.5 * ((action - centre) / self.scale) ** 2) / (self.scale * np.sqrt(2 * np.pi))
-        return np.asarray((bell / self._masses(centre)[1]).prod(axis=1))
-
-    def _masses(self, centre: Numbers) -> tuple[Numbers, Numbers]:
-        """The Gaussian's mass below the bounds, and within them."""
-        from scipy.special import ndtr
-
-        below = ndtr((self.low - centre) / self.scale)
-        return below, ndtr((self.high - centre) / self.scale) - below
 
     def _rounded(self, action: Numbers) -> Numbers:
         """As the environment will see it, so that the logged action is the one that was taken."""
