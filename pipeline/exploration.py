@@ -1,4 +1,4 @@
-"""Draws of actions, each with the probability or density that it truly had. Randomness comes in as `uniform`."""
+"""Draws of actions, with the probability or density that each truly had. `uniform` is the randomness."""
 
 import math
 from collections.abc import Callable, Sequence

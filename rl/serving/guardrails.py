@@ -49,7 +49,7 @@ Guardrails = dict[str, Guardrail]
 
 
 def judge_guardrails(metrics: Mapping[str, Any], guardrails: Guardrails) -> list[dict[str, Any]]:
-    """For each limit its `metric`, `rule`, `limit`, `passed` and `reason`. `metrics` is a report's, as JSON."""
+    """Each limit's `metric`, `rule`, `limit`, `passed` and `reason`, from a report's `metrics` as JSON."""
     judged = []
     for metric, guardrail in guardrails.items():
         for rule, limit in guardrail.model_dump(exclude_none=True).items():

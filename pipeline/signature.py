@@ -1,0 +1,59 @@
+"""What an exported policy takes and gives. It is the file's metadata, one key for each field."""
+
+import json
+from collections.abc import Mapping
+from typing import Literal, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from timeloom.pipeline.errors import DataError
+
+Categories = dict[int, dict[str, float]]
+"""For each feature whose values are text, by id, the number that stands for each text."""
+
+_TEXTS = ("kind", "model_id", "action_kind", "form")
+"""These are stored as they are, and all others as JSON."""
+
+
+class Signature(BaseModel):
+    # Not a `Record`, whose module would load the storage clients into every service.
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+    kind: str = "timeloom policy"
+    format_version: int = 1
+    model_id: str
+    form: Literal["dense", "sparse"]
+    feature_names: tuple[str, ...]
+    feature_ids: tuple[int, ...]
+    categories: Categories
+    list_names: tuple[str, ...]
+    list_ids: tuple[int, ...]
+    list_has_scores: tuple[bool, ...]
+    action_kind: Literal["discrete", "parametric", "continuous"]
+    action_names: tuple[str, ...]
+    """Of the discrete actions, or of the entries of an action vector."""
+    action_ids: tuple[int, ...]
+    action_categories: Categories
+    action_low: tuple[float, ...]
+    action_high: tuple[float, ...]
+    noise: float
+    """Continuous actions: the caller adds this exploration. All other exploration is inside the file."""
+
+    def metadata(self) -> dict[str, str]:
+        values = self.model_dump(mode="json")
+        return {key: value if key in _TEXTS else json.dumps(value) for key, value in values.items()}
+
+    @classmethod
+    def from_metadata(cls, metadata: Mapping[str, str], place: str) -> Self:
+        kind, version = (cls.model_fields[key].default for key in ("kind", "format_version"))
+        if metadata.get("kind") != kind:
+            raise DataError(f"{place} is not a whole policy that Timeloom exported: it lacks the metadata")
+        try:
+            if (found := int(metadata.get("format_version", ""))) > version:
+                raise DataError(
+                    f"{place} has format version {found}; this release reads {version}. Upgrade Timeloom."
+                )
+            known = {key: text for key, text in metadata.items() if key in cls.model_fields}
+            return cls(**{key: text if key in _TEXTS else json.loads(text) for key, text in known.items()})
+        except (ValidationError, ValueError, RecursionError):
+            raise DataError(f"the metadata of {place} is damaged. Copy or export it again.") from None

@@ -1,0 +1,125 @@
+"""What an executor does for `predict`: from Arrow batches of sparse rows to a policy's decisions."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from timeloom.pipeline.dataset import NO_ACTION
+from timeloom.pipeline.exploration import Numbers, TruncatedGaussian, draw_choices
+from timeloom.pipeline.signature import Signature
+from timeloom.pipeline.spark.dense import Densifier
+
+Arrays = dict[str, NDArray[Any]]
+BatchPolicy = Callable[[Arrays, tuple[NDArray[Any], ...] | None], NDArray[np.float32]]
+"""From the inputs of an export's dense form, and any id lists, to probabilities or continuous actions."""
+
+INPUT = "__input"
+"""A struct of the sparse columns that `Densifier` reads."""
+UNIFORM = "__uniform"
+"""The row's random numbers. Without this column the logged action is scored, and none is drawn."""
+CHOICE, VALUES, PROBABILITY = "__choice", "__values", "__probability"
+RESULTS = pa.schema([(CHOICE, pa.int32()), (VALUES, pa.list_(pa.float64())), (PROBABILITY, pa.float64())])
+"""The position of the action, the whole distribution or else the continuous action, and its probability."""
+
+_VALUES_AT_ONCE = 2**22
+_LAYER_WIDTH = 256
+
+
+@dataclass(frozen=True)
+class Decider:
+    """Replaces `INPUT` by `RESULTS`."""
+
+    policy: BatchPolicy
+    signature: Signature
+
+    def __call__(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        densify = _densifier(self.signature)
+        for batch in filter(len, batches):
+            sparse = pa.RecordBatch.from_struct_array(batch[INPUT])
+            choices = 1
+            if self.signature.action_kind == "parametric":
+                choices = pc.max(pc.list_value_length(sparse["candidates"])).as_py()
+            size = max(1, _VALUES_AT_ONCE // (choices * (len(self.signature.feature_ids) + _LAYER_WIDTH)))
+            for start in range(0, len(batch), size):
+                rows = batch.slice(start, size).drop_columns(INPUT)
+                uniform = _matrix(rows[UNIFORM]) if UNIFORM in rows.schema.names else None
+                results = self._decide(next(densify([sparse.slice(start, size)])), uniform)
+                for field, values in zip(RESULTS, results, strict=True):
+                    rows = rows.append_column(field, pa.array(values, field.type))
+                yield rows
+
+    def _decide(self, dense: pa.RecordBatch, uniform: Numbers | None) -> tuple[Any, Any, Any]:
+        known, rows = self.signature, np.arange(len(dense))
+        inputs = {"features": _matrix(dense["state"])} | _choices(dense, known)
+        answer = self.policy(inputs.copy(), _ids(dense, known)).astype(np.float64)
+        if known.action_kind == "continuous":
+            density = pa.nulls(len(dense))
+            if known.noise:
+                assert uniform is not None
+                noise, centre = TruncatedGaussian(known.action_low, known.action_high, known.noise), answer
+                answer = noise.draw(centre, uniform)
+                density = noise.density(answer, centre)
+            return pa.nulls(len(dense)), _lists(answer), density
+        chances = answer / answer.sum(axis=1, keepdims=True)
+        if known.action_kind == "discrete":
+            choice = dense["action"].to_numpy() if uniform is None else draw_choices(chances, uniform)
+            return choice, _lists(chances), np.where(choice == NO_ACTION, 0, chances[rows, choice])
+        choice = np.full(len(dense), NO_ACTION) if uniform is None else draw_choices(chances, uniform)
+        action = _matrix(dense["action"]) if uniform is None else inputs["candidates"][rows, choice]
+        # A candidate that is listed twice is one action, with both probabilities.
+        same = (inputs["candidates"] == action[:, None]).all(axis=2)
+        return choice, _lists(chances), (chances * same).sum(axis=1).clip(max=1)
+
+
+def _densifier(known: Signature) -> Densifier:
+    vector, is_discrete = pa.list_(pa.float32()), known.action_kind == "discrete"
+    fields = {"state": vector, "action": pa.int32() if is_discrete else vector}
+    fields |= {"allowed": pa.list_(pa.bool_())} if is_discrete else {}
+    fields |= {"candidates": vector} if known.action_kind == "parametric" else {}
+    if known.list_ids:
+        fields |= {"id_counts": pa.list_(pa.int32()), "ids": pa.list_(pa.int64()), "id_scores": vector}
+    return Densifier(
+        pa.schema(fields),
+        row_bytes=1,  # The batches come already cut to size.
+        state_ids=list(known.feature_ids),
+        list_ids=list(zip(known.list_ids, known.list_has_scores, strict=True)),
+        action_names=list(known.action_names) if is_discrete else [],
+        action_ids=[] if is_discrete else list(known.action_ids),
+        metrics=[],
+    )
+
+
+def _choices(dense: pa.RecordBatch, known: Signature) -> Arrays:
+    if known.action_kind != "parametric":
+        return {"allowed": _matrix(dense["allowed"])} if known.action_kind == "discrete" else {}
+    width = len(known.action_ids)
+    counts = pc.list_value_length(dense["candidates"]).to_numpy() // width
+    allowed = np.arange(counts.max()) < counts[:, None]
+    candidates = np.zeros((*allowed.shape, width), np.float32)
+    candidates[allowed] = _flat(dense["candidates"]).reshape(-1, width)
+    return {"candidates": candidates, "allowed": allowed}
+
+
+def _ids(dense: pa.RecordBatch, known: Signature) -> tuple[NDArray[Any], ...] | None:
+    if not known.list_ids:
+        return None
+    counts = _matrix(dense["id_counts"])
+    keys = np.repeat(np.tile(known.list_ids, len(counts)), counts.ravel())
+    return counts.sum(axis=1, dtype=np.int64), keys, _flat(dense["ids"]), _flat(dense["id_scores"])
+
+
+def _flat(lists: pa.ListArray) -> NDArray[Any]:
+    return np.asarray(lists.flatten().to_numpy(zero_copy_only=False))
+
+
+def _matrix(lists: pa.ListArray) -> NDArray[Any]:
+    return _flat(lists).reshape(len(lists), len(lists[0]))
+
+
+def _lists(matrix: Numbers) -> pa.ListArray:
+    return pa.FixedSizeListArray.from_arrays(matrix.ravel(), matrix.shape[1]).cast(pa.list_(pa.float64()))

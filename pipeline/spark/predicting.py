@@ -1,0 +1,199 @@
+"""The Spark half of `predict`: reads a table, checks that the policy fits it, and publishes the result."""
+
+from typing import Any, ClassVar
+
+from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import functions as F
+
+from timeloom.pipeline.artifacts import QUARANTINE, Manifest, drafting
+from timeloom.pipeline.errors import DataError, UsageError, listing
+from timeloom.pipeline.etl_settings import PrepareSettings
+from timeloom.pipeline.predict_settings import PredictSettings
+from timeloom.pipeline.progress import log, progress
+from timeloom.pipeline.schema import Names
+from timeloom.pipeline.signature import Categories, Signature
+from timeloom.pipeline.spark.audit import Audit, refuse_errors
+from timeloom.pipeline.spark.batch_decisions import BatchPolicy, Decider
+from timeloom.pipeline.spark.decisions import as_requests, decide, scorable, score, why_undecidable
+from timeloom.pipeline.spark.selection import in_range
+from timeloom.pipeline.spark.sources.reading import read_source
+from timeloom.pipeline.spark.stages import Table, _audited, _session, _set_aside
+from timeloom.pipeline.spark.working import STATE_COLUMNS, is_kept, named
+from timeloom.pipeline.spark.writing import write_rows
+from timeloom.pipeline.storage import PathLike
+
+_KEYS = ("mdp_id", "sequence_number")
+_REASON = "_reason"
+_EXAMPLES = 5
+
+
+class PredictionsManifest(Manifest):
+    file_name: ClassVar[str] = "_predictions.json"
+
+    kind: str = "table of predictions"
+    format_version: int = 1
+    model_id: str
+    rows: int
+    names: Names
+    config: dict[str, Any]
+
+
+def predict_table(
+    policy: BatchPolicy,
+    signature: Signature,
+    source: Table,
+    output: PathLike,
+    settings: PredictSettings,
+    spark: SparkSession | None,
+    overwrite: bool,
+) -> dict[str, Any]:
+    """`policy` is pickled to the executors, and `signature` describes it."""
+    kind = signature.action_kind
+    if str(output).startswith("table:"):
+        raise UsageError(f"predictions go to a folder, not to {output}")
+    if settings.action_kind not in (None, kind):
+        raise UsageError(f"action_kind is {settings.action_kind}, and the model's actions are {kind}")
+    if settings.scores and kind == "continuous":
+        raise UsageError("a score table holds probabilities, not densities. Use `evaluate --data --model`.")
+    write = _write_scores if settings.scores else _write_decisions
+    with _session(spark, settings, source) as session:
+        chosen = settings.model_copy(update={"action_kind": kind})
+        result = write(session, source, Decider(policy, signature), output, chosen, overwrite)
+    return result | {"model_id": signature.model_id}
+
+
+def _write_decisions(
+    spark: SparkSession,
+    table: Table,
+    decider: Decider,
+    output: PathLike,
+    settings: PredictSettings,
+    overwrite: bool,
+) -> dict[str, Any]:
+    with progress("Reading the table"):
+        optional = (*_KEYS, "action", "reward")
+        source = read_source(spark, table, settings, settings.extra_columns, settings.days(), optional)
+    rows = as_requests(source).withColumn(_REASON, why_undecidable(decider.signature, settings))
+    if settings.has_dates:
+        if "ds" not in rows.columns:
+            raise UsageError('a date range needs a "ds" column. Name yours with --map ds=COLUMN.')
+        rows = rows.where(in_range(settings))
+    good, bad = rows.where(F.col(_REASON).isNull()), rows.where(F.col(_REASON).isNotNull())
+    with progress("Checking the rows"):
+        total, faulty = rows.agg(F.count("*"), F.count(_REASON)).collect()[0]
+        if faulty and (settings.on_bad_rows == "fail" or faulty == total):
+            raise _undecidable(bad, faulty, total)
+        if not total:
+            raise DataError(f"the table has no rows{' in the date range' if settings.has_dates else ''}")
+        _check_fit(good, source.names, decider.signature)
+    with progress("Deciding"), drafting(output, PredictionsManifest, overwrite) as draft:
+        write_rows(decide(good, source, decider, settings), total - faulty, draft.folder)
+        if faulty:
+            write_rows(
+                bad.select(*map(named, source.frame.columns), _REASON), faulty, draft.folder / QUARANTINE
+            )
+        draft.publish(_manifest(decider, total - faulty, source.names, settings))
+    return {
+        "rows": total - faulty,
+        "quarantined_rows": faulty,
+        "quarantine": str(draft.output / QUARANTINE) if faulty else None,
+        "notes": list(source.notes),
+    }
+
+
+def _write_scores(
+    spark: SparkSession,
+    table: Table,
+    decider: Decider,
+    output: PathLike,
+    settings: PredictSettings,
+    overwrite: bool,
+) -> dict[str, Any]:
+    # Only `prepare` reads a column to split by.
+    reading = PrepareSettings(**settings.model_dump(exclude={"scores"}))
+    with _audited(spark, table, reading) as (steps, found):
+        refuse_errors(found, settings.on_bad_rows)
+        _check_probabilities(found)
+        rows, known = scorable(steps.frame.where(is_kept())), decider.signature
+        _check_fit(rows, steps.source.names, known)
+        is_known = (
+            F.col("action").isin(*known.action_names) if known.action_kind == "discrete" else F.lit(True)
+        )
+        count, familiar = rows.agg(F.count("*"), F.count_if(is_known)).collect()[0]
+        if not familiar:
+            raise DataError(f"the log has none of the model's actions: {listing(known.action_names)}")
+        with progress("Scoring"), drafting(output, PredictionsManifest, overwrite) as draft:
+            write_rows(score(rows, decider, settings), count, draft.folder)
+            quarantine = _set_aside(steps, found, draft)
+            draft.publish(_manifest(decider, count, steps.source.names, settings))
+    lost = found.totals.rows - count
+    notes = [f"{lost:,} rows that follow a truncated row of their episode are left out"] if lost else []
+    counts = {"rows": count, "written_rows": count}
+    return found.result | counts | {"quarantine": quarantine, "notes": found.result["notes"] + notes}
+
+
+def _manifest(decider: Decider, rows: int, names: Names, settings: PredictSettings) -> PredictionsManifest:
+    known = decider.signature
+    if known.action_kind == "continuous":
+        entries = dict(zip(known.action_ids, known.action_names, strict=True))
+        names = names.model_copy(update={"action_features": entries})
+    return PredictionsManifest(model_id=known.model_id, rows=rows, names=names, config=settings.recorded())
+
+
+def _undecidable(bad: DataFrame, faulty: int, total: int) -> DataError:
+    keys = [name for name in _KEYS if name in bad.columns]
+    lines = [f"no decision can be made for {faulty:,} of {total:,} rows"]
+    for row in bad.select(*keys, _REASON).orderBy(*keys, _REASON).take(_EXAMPLES):
+        place = ", ".join(f"{key} {row[key]}" for key in keys) or "a row"
+        lines.append(f"  {place[:150]}: {row[_REASON][:300]}")
+    return DataError(
+        "\n".join([*lines, "Fix the table, or set the rows aside with --on-bad-rows quarantine."])
+    )
+
+
+def _check_probabilities(found: Audit) -> None:
+    advice = "`evaluate --data --model` can fit them."
+    if lacking := found.totals.rows - found.totals.rows_with_probability:
+        raise DataError(
+            f"a score table needs each action_probability, and {lacking:,} rows lack it. {advice}"
+        )
+    for problem in found.result["problems"]:
+        if problem["check"] == "placeholder_probabilities":
+            raise DataError(f"{problem['message']}. A score table needs true ones; {advice}")
+
+
+def _check_fit(rows: DataFrame, names: Names, known: Signature) -> None:
+    """A feature that the model cannot find or read would count as missing in every row, without a sign."""
+    wanted = dict(
+        zip((*known.feature_ids, *known.list_ids), (*known.feature_names, *known.list_names), strict=True)
+    )
+    keys = F.array(*(F.map_keys(name) for name in STATE_COLUMNS if name in rows.columns))
+    found = rows.select(F.explode(F.flatten(F.array_compact(keys))).alias("id"))
+    present = {row[0] for row in found.where(F.col("id").isin(*wanted)).distinct().collect()}
+    absent = listing(name for id, name in wanted.items() if id not in present)
+    if not present:
+        raise DataError(f"the table has none of the model's features: {absent}. Check --features or --map.")
+    if absent:
+        log.warning("No row has a value for these features of the model: %s", absent)
+    _check_texts({id: wanted[id] for id in present}, known.categories, names.categories)
+    if known.action_kind == "parametric":
+        entries = zip(known.action_ids, known.action_names, strict=True)
+        named_in_table = {id: name for id, name in entries if id in names.action_features}
+        _check_texts(named_in_table, known.action_categories, names.action_categories)
+
+
+def _check_texts(features: dict[int, str], ours: Categories, theirs: Categories) -> None:
+    for id, name in features.items():
+        codes, found = ours.get(id, {}), theirs.get(id)
+        if found and not codes:
+            raise DataError(f'the feature "{name}" is a number to the model, and text in the table')
+        if codes and found is None:
+            raise DataError(
+                f'the feature "{name}" is text to the model, and a number in the table. '
+                "If those numbers are its categories, list it in the setting categorical."
+            )
+        if clashes := [text for text, code in (found or {}).items() if codes.get(text, code) != code]:
+            raise DataError(
+                f'the category "{clashes[0]}" of "{name}" shares its code with another, and has another '
+                "code in this table than in the model. Rename one of the two."
+            )

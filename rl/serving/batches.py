@@ -1,0 +1,31 @@
+"""An exported policy as something that Spark can send to its executors. There it needs no torch."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from timeloom.pipeline.signature import Signature
+from timeloom.rl.serving.runtime import Arrays, Ids, Runtime
+
+
+@dataclass(frozen=True)
+class BatchPolicy:
+    content: bytes
+    place: str
+
+    @property
+    def signature(self) -> Signature:
+        return _loaded(self).signature
+
+    def __call__(self, inputs: Arrays, ids: tuple[NDArray[Any], ...] | None) -> NDArray[np.float32]:
+        """As `Runtime.run`."""
+        return _loaded(self).run(inputs, None if ids is None else Ids(*ids))
+
+
+@lru_cache(maxsize=1)
+def _loaded(policy: BatchPolicy) -> Runtime:
+    """Each task brings its own copy of the policy, and a worker's process outlives its tasks."""
+    return Runtime(policy.content, policy.place)

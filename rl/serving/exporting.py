@@ -1,0 +1,43 @@
+"""`export`: a trained policy as one file, if the gate lets it pass."""
+
+from typing import Any
+
+from timeloom.pipeline.errors import UsageError
+from timeloom.pipeline.settings import parse_settings
+from timeloom.pipeline.storage import Location, PathLike
+from timeloom.rl.model_files import load_model
+from timeloom.rl.serving.gate import pass_gate
+from timeloom.rl.serving.settings import ONNX, PT2, ExportSettings
+from timeloom.rl.serving.tracing import policy_bytes
+
+
+def export(model: PathLike, output: PathLike, *, overwrite: bool = False, **settings: Any) -> dict[str, Any]:
+    """Write a model's policy as an `.onnx` or a `.pt2` file. `settings` are those of `ExportSettings`.
+
+    If the report in `require` does not clear the model, this raises a `RefusedError`. `overwrite` replaces
+    the file in one step, so a service reads either the old policy or the new.
+    """
+    chosen, file = parse_settings(ExportSettings, settings), Location.of(output)
+    suffix = next((each for each in (ONNX, PT2) if file.path.lower().endswith(each)), None)
+    if suffix is None:
+        raise UsageError(f"the name of the output gives its format, so {file} must end in {ONNX} or {PT2}")
+    if chosen.guardrails and not chosen.require:
+        raise UsageError("guardrails are judged from a report: give it with --require")
+    saved = load_model(model)
+    model_id = saved.model_id
+    judged = pass_gate(model_id, Location.of(chosen.require), chosen.guardrails) if chosen.require else []
+    if file.exists() and not file.fs.isfile(file.path):
+        raise UsageError(f"{file} is a folder, and the output must be a file")
+    if file.exists() and not overwrite:
+        raise UsageError(f"{file} already exists. Choose another file, or replace it with --overwrite.")
+    content = policy_bytes(saved, suffix, chosen.sparse)
+    file.write(content)
+    return {
+        "published": True,
+        "output": str(file),
+        "model_id": model_id,
+        "form": "sparse" if chosen.sparse else "dense",
+        "bytes": len(content),
+        "gated": chosen.require is not None,
+        "guardrails": judged,
+    }

@@ -1,0 +1,72 @@
+"""The gate: whether a report allows a model to be published."""
+
+from typing import Any
+
+from pydantic import ValidationError
+
+from timeloom.pipeline.artifacts import MAX_MANIFEST_BYTES, Record
+from timeloom.pipeline.errors import DataError, TimeloomError, UsageError
+from timeloom.pipeline.storage import Location
+from timeloom.rl.cpe.report import Findings, Report
+from timeloom.rl.serving.guardrails import Guardrails, judge_guardrails
+
+
+class RefusedError(TimeloomError):
+    """The gate refused a model, and nothing was written. `result` has the `reasons`."""
+
+    exit_status = 4
+
+
+class _Evidence(Record):
+    """The part of a report that the gate goes by."""
+
+    format_version: int
+    model_id: str | None
+    verdict: str
+    reasons: list[str]
+    metrics: dict[str, Findings]
+    guardrails: list[dict[str, Any]]
+
+
+def pass_gate(model_id: str, report: Location, guardrails: Guardrails) -> list[dict[str, Any]]:
+    """Raise a `RefusedError` unless the report clears this model. Returns the guardrails, as judged."""
+    evidence = _read(report)
+    judged: list[dict[str, Any]] = []
+    if evidence.model_id != model_id:
+        owner = f"the model {evidence.model_id}" if evidence.model_id else "a score table"
+        reasons = [f"The report is of {owner}, not of this model. Evaluate this one."]
+    else:
+        judged = [*evidence.guardrails, *judge_guardrails(evidence.model_dump()["metrics"], guardrails)]
+        reasons = [f"Guardrail: {each.get('reason')}" for each in judged if each.get("passed") is not True]
+        if evidence.verdict != "better":
+            reasons = [f'The verdict is "{evidence.verdict}", not "better".', *evidence.reasons, *reasons]
+    if not reasons:
+        return judged
+    raise RefusedError(
+        "\n  ".join([f"the model {model_id} is refused by {report}, and nothing was published", *reasons]),
+        {"published": False, "model_id": model_id, "reasons": reasons, "guardrails": judged},
+    )
+
+
+def _read(report: Location) -> _Evidence:
+    """`report` is a folder, or the JSON file in it under any name."""
+    is_file = report.exists() and report.fs.isfile(report.path)
+    file = report if is_file else report / Report.file_name
+    if not file.exists():
+        raise UsageError(f"there is no report at {report}. Write one with `timeloom evaluate`.")
+    if file.ask("read", lambda: file.fs.size(file.path)) > MAX_MANIFEST_BYTES:
+        raise DataError(f"{file} is larger than {MAX_MANIFEST_BYTES >> 20} MiB, the limit for a report")
+    try:
+        evidence = _Evidence.model_validate_json(file.read())
+    except ValidationError as error:
+        first = error.errors()[0]
+        problem = ": ".join([*map(str, first["loc"]), first["msg"]])
+        raise DataError(
+            f"{file} is not a report that this release of Timeloom can read ({problem})"
+        ) from None
+    if evidence.format_version > (known := Report.model_fields["format_version"].default):
+        raise DataError(
+            f"{file} has format version {evidence.format_version}; this release reads {known}. "
+            "Upgrade Timeloom."
+        )
+    return evidence

@@ -1,0 +1,169 @@
+"""One decision at a time from an exported policy, with its log row. It imports neither torch nor pyspark."""
+
+import logging
+import math
+import os
+import random
+from bisect import bisect_right
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
+from itertools import accumulate, compress
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from timeloom.pipeline.errors import DataError, UsageError, listing
+from timeloom.pipeline.exploration import TruncatedGaussian
+from timeloom.rl.serving.requests import FeatureReader, list_inputs
+from timeloom.rl.serving.runtime import Arrays, Ids, Runtime, read_policy_file
+
+Features = Mapping[Any, Any]
+
+_REMEMBERED = 1024
+
+
+class Decision(NamedTuple):
+    action: Any
+    """A name; or the candidate, as it was given; or a dict of continuous values by name."""
+    probability: float | None
+    """That of this action under the policy. If continuous, a density, or None where there is no noise."""
+    log_row: dict[str, Any]
+    """Plain JSON values under the names of a log's columns. The reward is yours to add."""
+
+
+class Predictor:
+    """Decides with an `.onnx` file from `export`, at a path or a URL. Threads may share one.
+
+    Without a `seed` it draws from the operating system, so forked workers do not repeat each other.
+    """
+
+    def __init__(self, file: str | os.PathLike[str], *, seed: int | None = None) -> None:
+        self._runtime = Runtime(*read_policy_file(file))
+        known = self._runtime.signature
+        self.model_id = known.model_id
+        self.feature_names = [*known.feature_names, *known.list_names]
+        self.action_names = list(known.action_names)
+        self._kind, self._has_lists = known.action_kind, bool(known.list_ids)
+        self._uniform = (random.SystemRandom() if seed is None else random.Random(seed)).random
+        lists = list(zip(known.list_ids, known.list_names, known.list_has_scores, strict=True))
+        self._state = FeatureReader(known.feature_names, known.feature_ids, known.categories, math.nan, lists)
+        self._candidate = FeatureReader(known.action_names, known.action_ids, known.action_categories, 0.0)
+        self._noise = (
+            TruncatedGaussian(known.action_low, known.action_high, known.noise) if known.noise else None
+        )
+        self._everything = np.ones((1, len(known.action_names)), np.bool_)
+        self._mask = lru_cache(_REMEMBERED)(self._build_mask)
+        self._warn_of = lru_cache(_REMEMBERED)(_warn_of_action)
+
+    def decide(
+        self,
+        features: Features,
+        allowed: Iterable[str | int] | None = None,
+        *,
+        candidates: Iterable[Features] | None = None,
+        **columns: Any,
+    ) -> Decision:
+        """Draw an action as the policy does, exploration included.
+
+        `features` has values by name or id; what is absent, None or not finite is missing. `allowed`
+        restricts discrete actions, and a parametric policy chooses among `candidates`. `columns`, such as
+        `mdp_id` and `sequence_number`, go into the log row as they are.
+        """
+        vector, (logged,), lists = self._state.read((features,))
+        row = {**columns, "model_id": self.model_id, "state_features": logged}
+        inputs = {"features": np.frombuffer(vector, np.float32)[None]}
+        ids = list_inputs(lists, row) if lists or self._has_lists else None
+        if self._kind == "discrete" and candidates is None:
+            action = self._choose_name(inputs, ids, allowed, row)
+        elif self._kind == "parametric" and allowed is None and candidates is not None:
+            action = self._choose_candidate(inputs, ids, candidates, row)
+        elif self._kind == "continuous" and allowed is None and candidates is None:
+            action = self._choose_values(inputs, ids, row)
+        else:
+            raise UsageError(
+                f"this policy is {self._kind}. A discrete one takes `allowed`, a parametric one needs "
+                "`candidates`, and a continuous one takes neither."
+            )
+        return Decision(action, row["action_probability"], row)
+
+    def _choose_name(
+        self, inputs: Arrays, ids: Ids | None, allowed: Iterable[str | int] | None, row: dict[str, Any]
+    ) -> str:
+        if allowed is None:
+            inputs["allowed"] = self._everything
+        else:
+            try:
+                if isinstance(allowed, str | bytes | Mapping):
+                    raise TypeError
+                inputs["allowed"], names = self._mask(*allowed)
+            except TypeError:
+                raise DataError(
+                    f"allowed must be a list of the names of actions, not {allowed!r:.80}"
+                ) from None
+            row["possible_actions"] = list(names)
+        chances, at = self._draw(inputs, ids)
+        row["action"], row["action_probability"] = self.action_names[at], chances[at]
+        row["action_probabilities"] = dict(zip(self.action_names, chances, strict=True))
+        return self.action_names[at]
+
+    def _build_mask(self, *allowed: object) -> tuple[NDArray[np.bool_], tuple[str, ...]]:
+        """An action that the model does not know has probability 0: a new model may lack a rare one."""
+        if not all(
+            isinstance(name, str | int | np.integer) and not isinstance(name, bool) for name in allowed
+        ):
+            raise TypeError
+        names = dict.fromkeys(map(str, allowed))
+        mask = np.array([[name in names for name in self.action_names]])
+        if not mask.any():
+            given = f"only has {listing(names)}" if names else "is empty"
+            raise DataError(
+                f"no action is allowed: `allowed` {given}. The model's are {listing(self.action_names)}."
+            )
+        for name in names.keys() - self.action_names:
+            self._warn_of(name)
+        return mask, tuple(names)
+
+    def _choose_candidate(
+        self, inputs: Arrays, ids: Ids | None, candidates: Iterable[Features], row: dict[str, Any]
+    ) -> Features:
+        if isinstance(candidates, str | Mapping) or not isinstance(candidates, Iterable):
+            raise DataError(f"candidates must be a list of feature dicts, not {candidates!r:.80}")
+        if not (candidates := list(candidates)):
+            raise DataError("no action is allowed: `candidates` is empty")
+        content, logged, lists = self._candidate.read(candidates)
+        if lists:
+            raise DataError("the features of a candidate are numbers or text, not lists")
+        vectors = inputs["candidates"] = np.frombuffer(content, np.float32).reshape(1, len(logged), -1)
+        inputs["allowed"] = np.ones((1, len(logged)), np.bool_)
+        chances, at = self._draw(inputs, ids)
+        # A candidate that is listed twice is one action, with both probabilities.
+        same = (vectors[0] == vectors[0, at]).all(axis=1).tolist()
+        row["action"], row["possible_actions"] = logged[at], logged
+        row["action_probability"] = min(sum(compress(chances, same)), 1.0)
+        row["action_probabilities"] = dict(zip(_positions(len(logged)), chances, strict=True))
+        return candidates[at]
+
+    def _choose_values(self, inputs: Arrays, ids: Ids | None, row: dict[str, Any]) -> dict[str, float]:
+        values, density = self._runtime.run(inputs, ids).tolist()[0], None
+        if self._noise:
+            values, density = self._noise.draw_one(values, self._uniform)
+        action = dict(zip(self.action_names, values, strict=True))
+        row["action"], row["action_probability"] = action.copy(), density
+        return action
+
+    def _draw(self, inputs: Arrays, ids: Ids | None) -> tuple[list[float], int]:
+        """As `draw_choices` does, without the cost of NumPy on a single row."""
+        shares = self._runtime.run(inputs, ids).tolist()[0]
+        edges = list(accumulate(shares))
+        total = edges[-1]
+        return [share / total for share in shares], bisect_right(edges, self._uniform() * total)
+
+
+@lru_cache(64)
+def _positions(count: int) -> list[str]:
+    return list(map(str, range(count)))
+
+
+def _warn_of_action(name: str) -> None:
+    logging.getLogger("timeloom").warning('the model does not know the action "%s", and never takes it', name)

@@ -1,0 +1,199 @@
+"""A service's feature dicts, as a model's inputs and as a log's values.
+
+Names, texts and ids get the numbers that Spark gives them, so a model meets here what it met in training.
+"""
+
+import logging
+import reprlib
+import struct
+from collections.abc import Callable, Mapping, Sequence
+from decimal import Decimal
+from functools import lru_cache
+from itertools import chain
+from math import isfinite, isnan
+from numbers import Integral, Real
+from operator import itemgetter
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from timeloom.pipeline.errors import DataError
+from timeloom.pipeline.identifiers import category_code, composed, feature_id, is_number, item_id
+from timeloom.pipeline.signature import Categories
+from timeloom.rl.serving.runtime import Ids
+
+Kind = Literal["a number", "text", "a list of ids", "a dict from ids to scores"]
+
+_LARGEST = float(np.finfo(np.float32).max)
+_REMEMBERED = 2**15
+_LIST_COLUMNS = {
+    "a list of ids": "state_id_list_features",
+    "a dict from ids to scores": "state_id_score_list_features",
+}
+_SEQUENCES = (list, tuple, np.ndarray)
+
+
+class _Feature(NamedTuple):
+    id: int
+    name: str
+    kind: Kind | None
+    """None if the model does not use it. It is still logged, for the next model."""
+    column: int = -1
+    codes: Mapping[str, float] = {}
+
+
+Lists = list[tuple[_Feature, Any]]
+Reading = tuple[bytes, list[dict[str, Any]], Lists]
+"""Of some dicts: their vectors end to end in float32, each one's values for the log, and any id lists."""
+
+
+class FeatureReader:
+    """Reads the dicts of one space: the state's features, or an action's."""
+
+    def __init__(
+        self,
+        names: Sequence[str],
+        ids: Sequence[int],
+        categories: Categories,
+        absent: float,
+        lists: Sequence[tuple[int, str, bool]] = (),
+    ) -> None:
+        known = [
+            _Feature(id, name, "text" if id in categories else "a number", column, categories.get(id, {}))
+            for column, (id, name) in enumerate(zip(ids, names, strict=True))
+        ]
+        for id, name, has_scores in lists:
+            known.append(_Feature(id, name, "a dict from ids to scores" if has_scores else "a list of ids"))
+        self._known = {key: each for each in known for key in (each.id, each.name)}
+        self._numbers = {key: (f.column, f.name) for key, f in self._known.items() if f.kind == "a number"}
+        self._empty = [absent] * len(ids)
+        self._find = lru_cache(_REMEMBERED)(self._look_up)
+        self._pick = itemgetter(*names) if len(names) > 1 and not categories else None
+
+    def read(self, dicts: Sequence[Any]) -> Reading:
+        if self._pick and (reading := self._read_plain(self._pick, dicts)):
+            return reading
+        vectors: list[float] = []
+        lists: Lists = []
+        logged = [self._read_one(given, vectors, lists) for given in dicts]
+        return struct.pack(f"={len(vectors)}f", *vectors), logged, lists
+
+    def _read_plain(self, pick: Callable[[Any], Any], dicts: Sequence[Any]) -> Reading | None:
+        """The usual case without a loop in Python: a finite built-in number for each name, and no more."""
+        try:
+            logged = list(map(dict.copy, dicts))
+            values = pick(logged[0]) if len(logged) == 1 else [*chain.from_iterable(map(pick, logged))]
+            content = struct.pack(f"={len(values)}f", *values)
+            total = sum(values, 0.0)
+        except (KeyError, TypeError, OverflowError, struct.error):
+            return None
+        is_plain = type(total) is float and isfinite(total) and sum(map(len, logged)) == len(values)
+        return (content, logged, []) if is_plain else None
+
+    def _read_one(self, given: Any, vectors: list[float], lists: Lists) -> dict[str, Any]:
+        """Adds to `vectors` and `lists`, and returns the values to log."""
+        if type(given) is not dict and not isinstance(given, Mapping):
+            raise DataError(f"features must be a dict from names to values, not {_shown(given)}")
+        vector, numbers = self._empty.copy(), self._numbers
+        logged: dict[str, Any] = {}
+        for key, value in given.items():
+            if type(value) is float and key in numbers and abs(value) <= _LARGEST:
+                column, name = numbers[key]
+                vector[column] = logged[name] = value
+                continue
+            feature = self._find(key)
+            if value is None or (type(value) is float and isnan(value)):
+                continue
+            kind = feature.kind or _kind_of(value)
+            if kind in _LIST_COLUMNS:
+                lists.append((feature, _list(feature, kind, value)))
+                continue
+            shown, number = _text(feature, value) if kind == "text" else [_number(feature, value)] * 2
+            if number is not None:
+                logged[feature.name] = shown
+                if feature.kind:
+                    vector[feature.column] = number
+        vectors += vector
+        return logged
+
+    def _look_up(self, key: object) -> _Feature:
+        if not isinstance(key, str | Integral):
+            raise DataError(f"the key of a feature is its name or its id, not {_shown(key)}")
+        id = feature_id(str(key))
+        if found := self._known.get(key) or self._known.get(id):
+            return found
+        logging.getLogger("timeloom").warning(
+            'the model does not use the feature "%s"; it is only logged', key
+        )
+        return _Feature(id, str(key), None)
+
+
+def list_inputs(lists: Lists, log_row: dict[str, Any]) -> Ids:
+    """The id lists of a `Reading` as the model takes them. They are added to `log_row` too."""
+    keys, ids, scores = list[int](), list[int](), list[float]()
+    for feature, items in lists:
+        log_row.setdefault(_LIST_COLUMNS[_kind_of(items)], {})[feature.name] = items
+        keys += [feature.id] * len(items)
+        ids += [item if isinstance(item, int) else item_id(item) for item in items]
+        scores += items.values() if isinstance(items, dict) else [1.0] * len(items)
+    return Ids(
+        np.array([len(ids)]), np.array(keys, np.int64), np.array(ids, np.int64), np.array(scores, np.float32)
+    )
+
+
+def _kind_of(value: object) -> Kind:
+    if isinstance(value, _SEQUENCES):
+        return "a list of ids"
+    if isinstance(value, Mapping):
+        return "a dict from ids to scores"
+    return "text" if isinstance(value, str) else "a number"
+
+
+def _number(feature: _Feature, value: Any) -> float | None:
+    """None for what is not finite in 32 bits."""
+    if type(value) is not int and not isinstance(value, float | Real | Decimal | np.bool_):
+        raise _wrong(feature, value)
+    try:
+        number = float(value)
+    except (OverflowError, ValueError):
+        return None
+    return number if abs(number) <= _LARGEST else None
+
+
+def _text(feature: _Feature, value: Any) -> tuple[str, float | None]:
+    if isinstance(value, str):
+        if value in feature.codes:
+            return value, feature.codes[value]
+        text = composed(value.strip(" "))
+    elif isinstance(value, Integral) and any(map(is_number, feature.codes)):  # Such as postal codes.
+        text = str(int(value))
+    else:
+        raise _wrong(feature, value)
+    return text, (feature.codes.get(text) or category_code(text)) if text else None
+
+
+def _list(feature: _Feature, kind: Kind, value: Any) -> list[int | str] | dict[str, float]:
+    def id_of(item: object) -> int | str:
+        if isinstance(item, bool) or not isinstance(item, int | str | np.integer):
+            raise DataError(
+                f'an id of the feature "{feature.name}" is {_shown(item)}, not an integer or text'
+            )
+        return int(item) if not isinstance(item, str) and -(2**63) <= item < 2**63 else str(item)
+
+    if (kind == "a dict from ids to scores") != isinstance(value, Mapping):
+        raise _wrong(feature, value)
+    if not isinstance(value, Mapping):
+        return [id_of(item) for item in (value if isinstance(value, _SEQUENCES) else [value])]
+    scores = (
+        (str(id_of(item)), _number(feature, score)) for item, score in value.items() if score is not None
+    )
+    return {item: score for item, score in scores if score is not None}
+
+
+def _wrong(feature: _Feature, value: object) -> DataError:
+    wanted = feature.kind or "a number, text or ids"
+    return DataError(f'the feature "{feature.name}" takes {wanted}, not {_shown(value)}')
+
+
+def _shown(value: object) -> str:
+    return f"the {type(value).__name__} {reprlib.repr(value)}"

@@ -1,0 +1,91 @@
+"""An exported policy under onnxruntime. Either form is run from the same dense arrays."""
+
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnxruntime
+from numpy.typing import NDArray
+
+from timeloom.pipeline.errors import DataError, UsageError
+from timeloom.pipeline.signature import Signature
+
+MAX_FILE_BYTES = 2**31 - 1
+"""The limit of protobuf."""
+
+Arrays = dict[str, NDArray[Any]]
+
+_SILENT = 4
+_ZIP = b"PK\x03\x04"
+
+
+class Ids(NamedTuple):
+    """The entries of some rows' id lists, row after row. Each id comes with the key of its feature."""
+
+    lengths: NDArray[np.int64]
+    keys: NDArray[np.int64]
+    values: NDArray[np.int64]
+    scores: NDArray[np.float32]
+
+
+def read_policy_file(file: str | os.PathLike[str]) -> tuple[bytes, str]:
+    """Its content, and what to call it in messages."""
+    name = os.fspath(file)
+    if "://" in name:  # The storage clients are slow to import, and most services read a local file.
+        from timeloom.pipeline.storage import Location
+
+        place = Location.of(name)
+        if not place.exists():
+            raise UsageError(f"there is no exported policy at {place}: the path does not exist")
+        return place.read(), str(place)
+    try:
+        if Path(name).stat().st_size > MAX_FILE_BYTES:
+            raise DataError(f"{name} is larger than 2 GiB, the limit for an ONNX file")
+        return Path(name).read_bytes(), name
+    except IsADirectoryError:
+        advice = "Make an .onnx file of the model with `timeloom export`."
+        raise UsageError(f"{name} is a folder, not an exported policy. {advice}") from None
+    except OSError as error:
+        raise UsageError(f"cannot read the exported policy at {name}: {error.strerror}") from None
+
+
+def open_session(content: bytes, place: str) -> onnxruntime.InferenceSession:
+    if content.startswith(_ZIP):
+        raise DataError(f"{place} is a .pt2 or another zip archive, not ONNX. Export the model as .onnx.")
+    options = onnxruntime.SessionOptions()
+    # A decision is too small to share among threads, and services and Spark already use every core.
+    options.intra_op_num_threads, options.log_severity_level = 1, _SILENT
+    try:
+        return onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"], enable_fallback=False)
+    except Exception as error:  # Those of onnxruntime have no common class.
+        said = str(error).strip().rpartition(" : ")[2][:200]
+        raise DataError(
+            f"{place} is not an ONNX file that can be run: it is cut short, foreign, or too new for "
+            f"onnxruntime {onnxruntime.__version__} ({said}). Copy or export it again."
+        ) from None
+
+
+class Runtime:
+    def __init__(self, content: bytes, place: str) -> None:
+        self._session = open_session(content, place)
+        self.signature = Signature.from_metadata(self._session.get_modelmeta().custom_metadata_map, place)
+        self._output = ["action" if self.signature.action_kind == "continuous" else "probabilities"]
+        self._keys = (
+            np.array(self.signature.feature_ids, np.int64) if self.signature.form == "sparse" else None
+        )
+
+    def run(self, inputs: Arrays, ids: Ids | None) -> NDArray[np.float32]:
+        """Probabilities, or continuous actions. `inputs` are those of the dense form, and are used up."""
+        if self._keys is not None:
+            features, nothing = inputs.pop("features"), self._keys[:0]
+            rows, width = features.shape
+            inputs["float_lengths"], inputs["int_lengths"] = np.full(rows, width), np.zeros(rows, np.int64)
+            inputs["float_keys"], inputs["float_values"] = np.tile(self._keys, rows), features.ravel()
+            inputs["int_keys"] = inputs["int_values"] = nothing
+        if ids is not None and self.signature.list_ids:
+            inputs["id_lengths"], inputs["id_keys"], inputs["id_values"] = ids[:3]
+            if any(self.signature.list_has_scores):
+                inputs["id_scores"] = ids.scores
+        answer: NDArray[np.float32] = self._session.run(self._output, inputs)[0]
+        return answer

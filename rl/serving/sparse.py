@@ -1,0 +1,95 @@
+"""From lengths, keys and values to a model's state, in operations that ONNX has.
+
+Entries lie row after row. Each vector gets one more entry in one more row, which is dropped at the end: so
+none is ever empty, and what is to be ignored has a place to go.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from timeloom.pipeline.features.feature import Feature
+from timeloom.pipeline.features.id_slots import UNSEEN
+
+
+class Scatter(nn.Module):
+    """Writes entries over a matrix that has one column for each of `ids`. Unknown keys are ignored."""
+
+    def __init__(self, ids: Sequence[int]) -> None:
+        super().__init__()
+        self.lookup = _Lookup(ids)
+
+    def forward(self, matrix: Tensor, lengths: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        return _placed(matrix, _owners(lengths, keys), self.lookup(_padded(keys)), _padded(values.float()))
+
+
+class IdSlots(nn.Module):
+    """The slots of one list feature, as `append_id_slots` fills them. Each id has its feature's key."""
+
+    def __init__(self, feature: Feature) -> None:
+        super().__init__()
+        self.lookup = _Lookup(feature.vocabulary)
+        self._key, self._length = feature.id, feature.list_length
+        self._has_scores = feature.type == "id_score_list"
+
+    def forward(self, lengths: Tensor, keys: Tensor, ids: Tensor, scores: Tensor | None = None) -> Tensor:
+        rows, is_own, ids = _owners(lengths, keys), _padded(keys) == self._key, _padded(ids)
+        more = []
+        if self._has_scores:
+            assert scores is not None
+            scores = _padded(scores)
+            is_own = is_own & scores.isfinite()
+            order = _lexsort(ids, -scores.nan_to_num().abs(), rows)
+            is_own, ids, more = is_own[order], ids[order], [scores[order]]
+        before = is_own.long().cumsum(0) - is_own.long()
+        position = before - before[torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])][rows]
+        slot = position.where(is_own & (position < self._length), -1)
+        found = self.lookup(ids)
+        empty = torch.full((lengths.shape[0], self._length), torch.nan)
+        entries = [(found + 1).where(found >= 0, UNSEEN).float(), *more]
+        return torch.cat([_placed(empty, rows, slot, values) for values in entries], 1)
+
+
+class _Lookup(nn.Module):
+    """Each key's position among `known`, or -1. ONNX has no binary search, so it is unrolled."""
+
+    def __init__(self, known: Sequence[int]) -> None:
+        super().__init__()
+        entries = sorted((key, position) for position, key in enumerate(known)) or [(0, -1)]
+        self._levels = (len(entries) - 1).bit_length()
+        entries += entries[-1:] * (2**self._levels - len(entries))
+        self.keys = nn.Buffer(torch.tensor([key for key, _ in entries]), persistent=False)
+        self.positions = nn.Buffer(torch.tensor([position for _, position in entries]), persistent=False)
+
+    def forward(self, keys: Tensor) -> Tensor:
+        at = torch.zeros_like(keys)
+        for level in reversed(range(self._levels)):
+            further = at + 2**level
+            at = further.where(self.keys.gather(0, further) <= keys, at)
+        return self.positions.gather(0, at).where(self.keys.gather(0, at) == keys, -1)
+
+
+def _padded(entries: Tensor) -> Tensor:
+    return torch.cat([entries, entries.new_zeros(1)])
+
+
+def _owners(lengths: Tensor, keys: Tensor) -> Tensor:
+    """For each entry and the added one, its row."""
+    ends = torch.zeros_like(_padded(keys)).scatter_add(0, lengths.cumsum(0), torch.ones_like(lengths))
+    return ends.cumsum(0)
+
+
+def _placed(matrix: Tensor, rows: Tensor, columns: Tensor, values: Tensor) -> Tensor:
+    """`matrix` with these values in it. The column -1 is nowhere."""
+    width = matrix.shape[1] + 1
+    roomy = nn.functional.pad(matrix, (1, 0, 0, 1)).flatten()
+    return roomy.scatter(0, rows * width + columns + 1, values).view(-1, width)[:-1, 1:]
+
+
+def _lexsort(*keys: Tensor) -> Tensor:
+    """The order by the last key, with ties broken by those before it."""
+    order = torch.arange(keys[0].shape[0])
+    for key in keys:
+        order = order[key[order].sort(stable=True).indices]
+    return order

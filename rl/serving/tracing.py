@@ -1,0 +1,100 @@
+"""From a saved model to the bytes of an ONNX or a .pt2 file."""
+
+import io
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch.export import Dim, ExportedProgram
+
+from timeloom.pipeline.errors import TimeloomError
+from timeloom.pipeline.progress import progress
+from timeloom.rl.model_files import SavedModel
+from timeloom.rl.serving.graph import PolicyGraph, signature_of
+from timeloom.rl.serving.runtime import open_session
+from timeloom.rl.serving.settings import ONNX
+
+_OPSET = 18
+_TALKATIVE = ("torch.onnx", "onnxscript", "onnx_ir")
+_GROSS_ERROR = 1e-3
+"""Well above rounding: a file that is this far from its model is not the same policy."""
+
+
+def policy_bytes(saved: SavedModel, suffix: str, sparse: bool = False) -> bytes:
+    """Afterwards `saved.model` has only the networks that its policy needs."""
+    signature = signature_of(saved, sparse)
+    graph = PolicyGraph(saved.model, signature).eval()
+    with progress("Exporting the policy"), _exporting(saved):
+        free = {axis: Dim(axis) for axes in graph.axes.values() for axis in axes.values()}
+        shapes = tuple({at: free[axis] for at, axis in axes.items()} for axes in graph.axes.values())
+        program = torch.export.export(graph, tuple(graph.example.values()), dynamic_shapes=(shapes,))
+        if suffix == ONNX:
+            return _as_onnx(program, graph, signature.metadata())
+        return _as_pt2(program, signature.metadata())
+
+
+def _as_onnx(program: ExportedProgram, graph: PolicyGraph, metadata: dict[str, str]) -> bytes:
+    expected = graph(*graph.example.values())
+    converted = torch.onnx.export(
+        program,
+        input_names=list(graph.example),
+        output_names=list(expected),
+        dynamic_shapes=tuple(graph.axes.values()),
+        opset_version=_OPSET,
+        custom_translation_table={torch.ops.aten.sort.stable: _stable_sort},
+        verbose=False,
+    )
+    assert converted is not None
+    model = converted.model_proto
+    for part in (model.graph, *model.graph.node):  # Stack traces, with the paths of this machine.
+        part.ClearField("metadata_props")
+    for key, value in metadata.items():
+        model.metadata_props.add(key=key, value=value)
+    content: bytes = model.SerializeToString()
+    name = "scores" if "scores" in expected else "action"
+    inputs = {key: tensor.numpy() for key, tensor in graph.example.items()}
+    found, wanted = open_session(content, "the export").run([name], inputs)[0], expected[name].numpy()
+    scale = np.abs(wanted[wanted > np.finfo(np.float32).min]).max(initial=1)
+    if not np.allclose(found, wanted, rtol=0, atol=_GROSS_ERROR * scale):
+        raise TimeloomError(f"under onnxruntime it gives other values of `{name}` than the model does")
+    return content
+
+
+def _stable_sort(values: Any, stable: bool = True, dim: int = -1, descending: bool = False) -> Any:
+    """Of a vector. The converter has no rule for it, although ONNX's TopK keeps ties in order."""
+    from onnxscript import opset18
+
+    return opset18.TopK(values, opset18.Shape(values), axis=dim, largest=int(descending))
+
+
+def _as_pt2(program: ExportedProgram, metadata: dict[str, str]) -> bytes:
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)
+    content = io.BytesIO()
+    torch.export.save(program, content, extra_files=metadata)
+    return content.getvalue()
+
+
+@contextmanager
+def _exporting(saved: SavedModel) -> Iterator[None]:
+    """Torch's exporters warn about their own internals, and fail in pages."""
+    loggers = {logger: logger.level for logger in map(logging.getLogger, _TALKATIVE)}
+    try:
+        for logger in loggers:
+            logger.setLevel(logging.ERROR)
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except Exception as error:
+        module = saved.model.settings.network.module
+        hint = f' Its network "{module}" must work under torch.export, with any number of rows.' * bool(
+            module
+        )
+        said = str(error).strip().partition("\n")[0][:300]
+        raise TimeloomError(f"the model at {saved.folder} cannot be exported: {said}{hint}") from error
+    finally:
+        for logger, level in loggers.items():
+            logger.setLevel(level)

@@ -1,0 +1,89 @@
+import pytest
+import torch
+
+from timeloom.pipeline.artifacts import drafting
+from timeloom.pipeline.dataset import Actions, Spread
+from timeloom.pipeline.features.feature import Feature
+from timeloom.pipeline.identifiers import category_code, feature_id, item_id
+from timeloom.rl.algorithms.registry import resolve_settings
+from timeloom.rl.model import Model
+from timeloom.rl.model_files import ModelManifest, publish_model
+from timeloom.rl.serving.exporting import export
+from timeloom.rl.task import Task
+
+
+def feature(name, type, **fields):
+    return Feature(id=feature_id(name), name=name, type=type, **fields)
+
+
+def text_feature(name, *texts):
+    codes = {text: category_code(text) for text in texts}
+    return feature(name, "enum", categories=codes, codes=sorted(codes.values()))
+
+
+PLAIN = (feature("age", "continuous", mean=40, stddev=10), feature("7", "untouched"))
+TEXT = (*PLAIN, text_feature("plan", "free", "café"))
+EVERY_TYPE = (
+    *TEXT,
+    feature("flag", "binary"),
+    feature("share", "probability"),
+    feature("spend", "boxcox", boxcox_lambda=0.01, boxcox_shift=1, missing_as_zero=True),
+    feature("rank", "quantile", quantiles=(0, 1, 5)),
+    feature("views", "clip_log"),
+    feature(
+        "seen", "id_list", vocabulary=(-4, 3, item_id("shoe"), 2**62 + 1), list_length=3, embedding_size=2
+    ),
+    feature("liked", "id_score_list", vocabulary=(1, 2, 3, 4, 5), list_length=2, embedding_size=2),
+)
+ACTIONS = {
+    "discrete": Actions(kind="discrete", names=("email", "none", "push")),
+    "parametric": Actions(
+        kind="parametric",
+        features=(feature("price", "continuous", high=9), text_feature("colour", "red", "blue")),
+    ),
+    "continuous": Actions(
+        kind="continuous",
+        features=(
+            feature("bid", "continuous_action", low=2, high=10),
+            feature("3", "continuous_action", low=-1, high=0),
+        ),
+    ),
+}
+
+
+@pytest.fixture(scope="session")
+def make_model(tmp_path_factory):
+    """Saves a model whose weights are random, so that each of its networks differs from every other."""
+
+    def build(kind="discrete", features="plain", seed=0, **settings):
+        task = Task(
+            features={"plain": PLAIN, "text": TEXT, "all": EVERY_TYPE}[features],
+            actions=ACTIONS[kind],
+            reward=Spread(low=0, high=4, mean=2, stddev=1),
+            longest_episode=3,
+        )
+        folder = tmp_path_factory.mktemp("model")
+        with torch.random.fork_rng(), torch.no_grad(), drafting(folder, ModelManifest, False) as draft:
+            torch.manual_seed(seed)
+            model = Model(task, resolve_settings({"network": {"hidden": [8]}} | settings, kind))
+            for weights in model.parameters():
+                weights.normal_(0, 0.3)
+            publish_model(draft, model, steps=1, dataset_id=None)
+        return folder
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def exported(make_model, tmp_path_factory):
+    """By kind of action, a model that explores and its ONNX file. The discrete one has every feature type."""
+    softmax = {"kind": "softmax", "temperature": 2.0, "epsilon": 0.1}
+    models = {
+        "discrete": make_model("discrete", "all", algorithm="dqn", policy=softmax),
+        "parametric": make_model("parametric", "text", policy=softmax),
+        "continuous": make_model("continuous", "text", algorithm="td3", policy={"noise": 0.8}),
+    }
+    folder = tmp_path_factory.mktemp("exported")
+    for kind, model in models.items():
+        export(model, folder / f"{kind}.onnx")
+    return {kind: (model, folder / f"{kind}.onnx") for kind, model in models.items()}
