@@ -8,6 +8,7 @@ from pyspark.sql import Column
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
+from timeloom.pipeline.identifiers import feature_id
 from timeloom.pipeline.spark.sources import scalars, times
 from timeloom.pipeline.spark.sources.containers import (
     Entries,
@@ -18,7 +19,7 @@ from timeloom.pipeline.spark.sources.containers import (
     unparsed,
 )
 from timeloom.pipeline.spark.sources.form import ACTIONS, Form
-from timeloom.pipeline.spark.sources.identifiers import feature_id, feature_id_of, item_id_of
+from timeloom.pipeline.spark.sources.identifiers import feature_id_of, item_id_of
 from timeloom.pipeline.spark.sources.scalars import as_text, let, reading
 from timeloom.pipeline.spark.sources.survey import Survey
 from timeloom.pipeline.spark.sources.table import Field
@@ -50,7 +51,7 @@ class Conversion:
                 return reading(text)
             return reading(text if name == "mdp_id" else F.trim(text), scalars.misdecoded(field.name, text))
         if name == "ds":
-            return times.read_day(field, order, self.time_zone)
+            return times.read_day(field, order, self.time_zone, self.survey.ds_is_spelled_out)
         if name in ("terminal", "truncated"):
             return scalars.read_boolean(field)
         if name in ("reward", "action_probability"):
@@ -69,6 +70,8 @@ class Conversion:
                 parts.append(F.array(_keyed(F.lit(feature_id(wide.name)).cast("long"), read(wide))))
         else:
             parts = [self._entries(space, part) for part in self.form.entries(name, field)]
+        if not parts:  # The state is all id lists.
+            return reading(F.create_map())
         is_bare_action = name in ACTIONS and not self.form.has_vector_actions()
         return _to_map(parts, field.name if field else name, None if is_bare_action else field)
 

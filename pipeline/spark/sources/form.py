@@ -45,7 +45,9 @@ class Form:
 
     def columns(self) -> list[str]:
         """Those of Timeloom's columns that the table has, or has the parts of."""
-        return [name for name in OURS if name in self.roles.ours or self.wide(name)]
+        return [
+            name for name in OURS if name in self.roles.ours or self.wide(name) or name == "state_features"
+        ]
 
     def depth(self, name: str) -> int:
         """How many lists lie around a value of Timeloom's column `name`."""
@@ -101,7 +103,7 @@ class Form:
         return isinstance(field.type, T.MapType | T.StructType) or self.json_starts.get(field.name) == "{"
 
     def has_vector_actions(self) -> bool:
-        return _is_vector(self.roles, self.json_starts)
+        return "action" not in self.roles.ours or _is_vector(self.roles, self.json_starts)
 
 
 def find_form(table: Table, rows: DataFrame, roles: Roles, settings: SourceSettings) -> Form:
@@ -117,7 +119,7 @@ def find_form(table: Table, rows: DataFrame, roles: Roles, settings: SourceSetti
     kind, notes = settings.action_kind or (table.manifest and table.manifest.action_kind), []
     if not kind:
         kind, reason = _action_kind(rows, roles, starts, first, steps)
-        notes += [f"The actions are taken as {kind}, since {reason}. The setting action_kind changes that."]
+        notes += [f"the actions are taken as {kind}, since {reason} (change that with action_kind)"]
     return Form(table, roles, kind, steps, starts, settings.categorical, [] if kind == "discrete" else notes)
 
 

@@ -15,10 +15,11 @@ from timeloom.pipeline.source_settings import SourceSettings
 from timeloom.pipeline.spark.failures import summarize
 from timeloom.pipeline.spark.sources.catalog import is_table, open_catalog_table
 from timeloom.pipeline.spark.sources.copies import Copies, runs_here
-from timeloom.pipeline.spark.sources.listing import FORMATS, DataFile, choose_format, list_files
-from timeloom.pipeline.spark.sources.scans import literal_url, read_in_groups, scan
+from timeloom.pipeline.spark.sources.listing import FORMATS, DataFile, Listing, choose_format, list_files
+from timeloom.pipeline.spark.sources.scans import literal_url
 from timeloom.pipeline.spark.sources.table import Dates, Table
 from timeloom.pipeline.spark.sources.text_formats import read_csv, read_json
+from timeloom.pipeline.spark.sources.typed_formats import read_typed
 from timeloom.pipeline.storage import Location, PathLike, redact
 
 _PUBLISHED_NAME = re.compile(r"/part-[^/]*-[0-9a-f]{8}\.parquet$")
@@ -60,34 +61,33 @@ def open_table(
 def _open_path(
     spark: SparkSession, url: str, settings: SourceSettings, expected: Collection[str], dates: Dates
 ) -> Table:
-    wanted = settings.format and FORMATS.get(f".{settings.format.lower()}", settings.format)
+    wanted = FORMATS.get(f".{settings.format.lower()}", settings.format) if settings.format else None
     place = _reachable(spark, url, wanted)
     if place is None:
         suffixes = re.findall(r"\.\w+", url.rpartition("/")[2].lower())
         format = wanted or next((FORMATS[suffix] for suffix in suffixes if suffix in FORMATS), "parquet")
         return _left_to_spark(spark, url, format, settings)
-    if wanted and wanted not in FORMATS.values():
-        return replace(_left_to_spark(spark, literal_url(place), wanted, settings), place=str(place))
-    found = list_files(place, dates)
+    is_listed = wanted is None or wanted in FORMATS.values()
+    found = list_files(place, dates) if is_listed else Listing([], managed_as=wanted)
     if found.managed_as:
         table = _left_to_spark(spark, literal_url(place), wanted or found.managed_as, settings)
         return replace(table, place=str(place))
-    format, files = choose_format(found.files, wanted)
-    others = {file.location.path: file.location for file in found.files}
-    for file in files:
-        del others[file.location.path]
-    files = _within_reach(spark, files)
+    format, chosen = choose_format(found.files, wanted)
+    files = _within_reach(spark, chosen)
     if format == "csv":
         table = read_csv(spark, files, settings.options, str(place), expected)
     elif format == "json":
         table = read_json(spark, files, settings.options, str(place))
     else:
-        table = Table(_read_typed(spark, files, format, settings), str(place), manifest=found.manifest)
-        _refuse_unpublished(table, files, place)
-    left_out = (
-        (f"Files that are not {format} were left out: {listing(others.values(), 3)}.",) if others else ()
-    )
-    return replace(table, notes=table.notes + left_out)
+        table = Table(read_typed(spark, files, format, settings.options), str(place), manifest=found.manifest)
+        _refuse_unpublished(table, chosen, place)
+    if others := sorted(
+        {str(file.location) for file in found.files} - {str(file.location) for file in chosen}
+    ):
+        return replace(
+            table, notes=(*table.notes, f"files that are not {format} are left out: {listing(others, 3)}")
+        )
+    return table
 
 
 def _reachable(spark: SparkSession, url: str, wanted: str | None) -> Location | None:
@@ -125,19 +125,6 @@ def _has_connector(spark: SparkSession, file: Location) -> bool:
         return bool(spark.read.format("binaryFile").load(literal_url(file)).columns)
     except (PySparkException, Py4JError):
         return False
-
-
-def _read_typed(
-    spark: SparkSession, files: list[DataFile], format: str, settings: SourceSettings
-) -> DataFrame:
-    if empty := [file.location for file in files if not file.size and file.suffix]:
-        raise DataError(f"{empty[0]} is damaged: it has no bytes. Copy or write it again.")
-    options = {
-        "mergeSchema": "true",
-        **settings.options,
-    }  # Otherwise one file decides which columns there are.
-    forms = ((file, None) for file in files if file.size)
-    return read_in_groups(forms, lambda group, _: scan(spark, group, format, options))
 
 
 def _refuse_unpublished(table: Table, files: list[DataFile], place: Location) -> None:

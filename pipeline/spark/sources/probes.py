@@ -12,9 +12,11 @@ from timeloom.pipeline.spark.sources.table import Field
 from timeloom.pipeline.spark.sources.times import time_shape
 from timeloom.pipeline.text_files import spellings
 
-NUMBER_SHAPES = ("number", "point", "comma", "either_mark")
-TIME_SHAPES = ("time", "dmy", "mdy", "any_order", "either_order")
+NUMBER_SHAPES = ("number", "point", "comma", "either_mark", "dressed")
+TIME_SHAPES = ("year_first", "time", "dmy", "mdy", "any_order", "either_order")
 
+# $5, 12%, (3.5) and 3.5- are not read, but they are faulty numbers and not categories.
+_DRESSED = r"^[-+(]?(?:\p{Sc} ?)?-?\p{Nd}[\p{Nd}.,\h]*(?:[%\p{Sc}]\)?|[-)])$|^[-+]?\p{Sc} ?-?\d[\d.,]*$"
 _SINGLES = ("reward", "action_probability", "time_diff", "time_since_first")
 
 
@@ -41,7 +43,7 @@ def _probes(form: Form) -> Iterator[Column]:
                 yield gather(field, depth, _list_keys)
         elif space and field and depth:
             if space != "named_numbers":
-                yield gather(field, depth, lambda value, name=name: _joined(_maps(form, name, value, True)))  # type: ignore[misc]
+                yield _maps_in_lists(form, name, field)
         elif space:
             yield from _maps(form, name, field, False)
         elif field and field.is_text and not depth:
@@ -49,6 +51,10 @@ def _probes(form: Form) -> Iterator[Column]:
                 yield _single("numbers", field.name, field)
             elif name == "sequence_number":
                 yield _single("times", name, field)
+
+
+def _maps_in_lists(form: Form, name: str, field: Field) -> Column:
+    return gather(field, form.depth(name), lambda value: _joined(_maps(form, name, value, True)))
 
 
 def _maps(form: Form, name: str, field: Field | None, everything: bool) -> list[Column]:
@@ -102,6 +108,7 @@ def _shape() -> Column:
         .when(is_missing(text), "missing")
         .when(F.col("space") == "times", F.coalesce(time_shape(text), F.lit("text")))
         .when(F.lower(text).isin(*spellings.WORDS), "boolean")
+        .when(text.rlike(_DRESSED), "dressed")
         .when(is_json, "nested")
         .otherwise("text")
     )

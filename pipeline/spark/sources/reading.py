@@ -54,7 +54,7 @@ def read_source(
     )
     notes = [*table.notes, *roles.notes, *form.notes, *survey.notes, *states.notes, *actions.notes]
     if texts := [name for (_, name), values in survey.categories.items() if values]:
-        notes.append(f"Features read as categories: {listing(texts)}.")
+        notes.append(f"these features are read as categories: {listing(texts)}")
     return Source(
         as_single_steps(frame) if settings.bandit else frame,
         form.action_kind,
@@ -87,26 +87,22 @@ def _vocabulary(form: Form, survey: Survey, space: str) -> Vocabulary:
 
 
 def _convert(conversion: Conversion) -> DataFrame:
-    form = conversion.form
-    table, roles = form.table, form.roles
-    to_read = list(filter(form.needs_reading, form.columns()))
-    frame = table.frame.select("*", *(conversion.read(name).alias(_READ + name) for name in to_read))
-    values = [
-        F.col(f"{_READ}{name}.value") if name in to_read else roles.ours[name].column
-        for name in form.columns()
-    ]
-    faults = [
-        *([F.col(FAULT)] if table.from_text else []),
-        *(F.col(f"{_READ}{name}.fault") for name in to_read),
-    ]
+    """Readings get a step of their own, so that value and fault come from one evaluation."""
+    form, table, roles = conversion.form, conversion.form.table, conversion.form.roles
+    readings, values, faults = [], [], [F.col(FAULT)] if table.from_text else []
+    for name in form.columns():
+        if form.needs_reading(name):
+            readings.append(conversion.read(name).alias(_READ + name))
+            faults.append(F.col(f"{_READ}{name}.fault"))
+            value = F.col(f"{_READ}{name}.value")
+        else:
+            value = roles.ours[name].column
+        values.append(value.cast(form.type_of(name)).alias(name))
     fault = F.coalesce(*faults, F.lit(None).cast("string"))
     used = (field.column.alias(field.name) for field in roles.used())
     original = F.col(LINE) if table.from_text else F.to_json(F.struct(*used))
-    return frame.select(
-        *(
-            value.cast(form.type_of(name)).alias(name)
-            for name, value in zip(form.columns(), values, strict=True)
-        ),
+    return table.frame.select("*", *readings).select(
+        *values,
         *(field.column.alias(field.name) for field in roles.carried),
         fault.alias(UNPARSABLE),
         F.when(fault.isNotNull(), original).alias(ORIGINAL),

@@ -9,9 +9,9 @@ from fnmatch import fnmatchcase
 from pyspark.sql import functions as F
 
 from timeloom.pipeline.errors import DataError, UsageError, did_you_mean, listing
+from timeloom.pipeline.identifiers import plain_name
 from timeloom.pipeline.schema import columns
 from timeloom.pipeline.source_settings import SourceSettings
-from timeloom.pipeline.spark.sources.identifiers import plain_name
 from timeloom.pipeline.spark.sources.table import Field, Table
 from timeloom.pipeline.text_files.dialect import loose
 
@@ -71,7 +71,7 @@ def assign_roles(
     _check_complete(table, roles, settings.bandit, optional, spare)
     if "action_probability" not in ours and (likely := _likely("action_probability", spare)):
         roles.notes.append(
-            f'"{likely}" is not used. If it is the logged probability: --map action_probability={likely}'
+            f'"{likely}" is not used; if it is the logged probability: --map action_probability={likely}'
         )
     return roles
 

@@ -29,6 +29,7 @@ class Survey:
     decimal_mark: DecimalMark
     date_order: DateOrder | None
     sequence_is_time: bool = False
+    ds_is_spelled_out: bool = False
     keys: list[Key] = field(default_factory=list)
     categories: dict[Key, list[str]] = field(default_factory=dict)
     """A feature that has no value in any row could be either kind. It is here, with no categories."""
@@ -46,16 +47,24 @@ def take_survey(rows: DataFrame, form: Form, settings: SourceSettings) -> Survey
     others = {key: counts for key, counts in shapes.items() if key not in categorical}
     mark = settings.decimal_mark or _decimal_mark(values, others, form.table.separator)
     order = settings.date_order or _date_order(values, others)
-    notes = ["Numbers have a decimal comma."] if mark == "," and not settings.decimal_mark else []
+    notes = ["numbers are read with a decimal comma"] if mark == "," and not settings.decimal_mark else []
     if order and not settings.date_order:
-        notes.append(f"Dates have the {'day' if order == 'dmy' else 'month'} first, as some of them show.")
+        notes.append(f"dates are read with the {'day' if order == 'dmy' else 'month'} first")
     sequence = shapes.get(("times", "sequence_number"), Counter())
     is_time = _total(sequence, TIME_SHAPES) + sequence["text"] > _total(sequence, NUMBER_SHAPES)
     blank = [
         key for key, counts in others.items() if key[0] in _WITH_CATEGORIES and set(counts) == {"missing"}
     ]
     categories = {key: list[str]() for key in blank} | _categories(values, categorical)
-    return Survey(mark, order, is_time, list(shapes), categories, notes)
+    return Survey(
+        mark,
+        order,
+        is_time,
+        bool(shapes.get(("times", "ds"), Counter())["time"]),
+        list(shapes),
+        categories,
+        notes,
+    )
 
 
 def _count_shapes(values: DataFrame) -> Shapes:

@@ -10,8 +10,8 @@ from pyspark.sql import functions as F
 from pyspark.sql.types import StringType, StructField, StructType
 
 from timeloom.pipeline.errors import DataError, UsageError
+from timeloom.pipeline.identifiers import plain_name
 from timeloom.pipeline.spark.sources.copies import Copies, runs_here
-from timeloom.pipeline.spark.sources.identifiers import plain_name
 from timeloom.pipeline.spark.sources.listing import DataFile
 from timeloom.pipeline.spark.sources.scans import read_in_groups, scan
 from timeloom.pipeline.spark.sources.table import FAULT, LINE, Table, quoted
@@ -41,9 +41,9 @@ def read_csv(
         dialect = sniff_dialect(head.text, file.location, expected, separator, chosen.get("quote") or '"')
         names = tuple(spelled.setdefault(plain_name(name), name) for name in dialect.names)
         if head.encoding == WINDOWS_LATIN:
-            notes.add(f"{place} is not UTF-8, and was read as Windows-1252 (Latin-1).")
+            notes.add(f"{place} is not UTF-8, and is read as Windows-1252 (Latin-1)")
         if len(dialect.top_rows) > 1:
-            notes.add(f"What stands above the header of {place} was passed over.")
+            notes.add(f"what stands above the header of {place} is passed over")
         # Spark itself reads most encodings, if it is told which.
         as_given = "encoding" in chosen and not runs_here(spark)
         readable = file if as_given else _readable(file, head, copies)

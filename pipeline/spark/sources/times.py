@@ -2,10 +2,10 @@
 
 from pyspark.sql import Column
 from pyspark.sql import functions as F
-from pyspark.sql.types import DateType, TimestampType
+from pyspark.sql.types import TimestampType
 
 from timeloom.pipeline.source_settings import DateOrder
-from timeloom.pipeline.spark.sources.scalars import let, parsed, reading
+from timeloom.pipeline.spark.sources.scalars import as_text, complaint, is_missing, let, parsed, reading
 from timeloom.pipeline.spark.sources.table import Field
 
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
@@ -34,13 +34,17 @@ _PARTS = "ymdhispz"
 
 
 def time_shape(text: Column) -> Column:
-    """ "time"; or if the year is last, "dmy", "mdy" or "either_order" by what the values allow; or null."""
+    """Null if the text is no time at all.
+
+    If the year is last, it says which order the values allow: "dmy", "mdy", "either_order", or "any_order"
+    where that makes no difference. Otherwise it is "year_first" or "time".
+    """
     pattern = _whole(_ORDERED_DATES["dmy"])
     first, second = (F.regexp_extract(text, pattern, group).try_cast("int") for group in (1, 2))
     order = F.when(first > 12, "dmy").when(second > 12, "mdy").when(first == second, "any_order")
-    shape = F.when(text.rlike(_whole(_PLAIN_DATES[0])), "time")
+    shape = F.when(_year_first(text).isNotNull(), "year_first")
     shape = shape.when(text.rlike(pattern), order.otherwise("either_order"))
-    for date in _PLAIN_DATES[1:]:
+    for date in _PLAIN_DATES:
         shape = shape.when(text.rlike(_whole(date)), "time")
     return shape
 
@@ -57,19 +61,29 @@ def read_microseconds(field: Field, order: DateOrder | None, zone: str) -> Colum
     return parsed(field, parse, _expected("a timestamp", order))
 
 
-def read_day(field: Field, order: DateOrder | None, zone: str) -> Column:
-    """The day as YYYY-MM-DD. It depends on no other column, so Spark still skips partitions by it."""
-    if isinstance(field.type, DateType):
-        return reading(field.column.cast("string"))
+def read_day(field: Field, order: DateOrder | None, zone: str, any_spelling: bool = False) -> Column:
+    """The day as YYYY-MM-DD.
+
+    Spark does not push a filter through a regular expression, and so would read every partition. Those are
+    therefore used only for `any_spelling`, or an `order`.
+    """
     if isinstance(field.type, TimestampType):
         days = F.floor(F.unix_seconds(F.from_utc_timestamp(field.column, zone)) / 86_400)
         return reading(F.date_from_unix_date(days.cast("int")).cast("string"))
+    text = F.trim(as_text(field))
+    day = _year_first(text)
+    if field.is_text and (any_spelling or order):
+        day = F.coalesce(day, let(_parts(text, order), _date).try_cast("date"))
+    fault = F.when(day.isNull() & ~is_missing(text), complaint(field.name, text, _expected("a date", order)))
+    return reading(day.cast("string"), fault)
 
-    def parse(text: Column) -> Column:
-        date = F.when(text.rlike(r"^\d{4}-\d\d-\d\d$"), text).otherwise(let(_parts(text, order), _date))
-        return date.try_cast("date").cast("string")
 
-    return parsed(field, parse, _expected("a date", order))
+def _year_first(text: Column) -> Column:
+    """The date of 2026-01-31, 2026/1/31 or 20260131. A time may follow the first two."""
+    dashed = F.replace(text, F.lit("/"), F.lit("-"))
+    compact = F.concat_ws("-", text.substr(1, 4), text.substr(5, 2), text.substr(7, 2))
+    date = F.when((dashed.substr(5, 1) == "-") & (F.length(text) >= 8), dashed)
+    return date.when(F.length(text) == 8, compact).try_cast("date")
 
 
 def _expected(what: str, order: DateOrder | None) -> str:

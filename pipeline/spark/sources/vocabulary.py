@@ -8,15 +8,8 @@ from pyspark.sql import Column
 from pyspark.sql import functions as F
 
 from timeloom.pipeline.errors import DataError
-from timeloom.pipeline.spark.sources.identifiers import (
-    assign_codes,
-    category_code,
-    category_code_of,
-    composed,
-    feature_id,
-    is_number,
-    plain_name,
-)
+from timeloom.pipeline.identifiers import category_code, composed, feature_id, is_number, plain_name
+from timeloom.pipeline.spark.sources.identifiers import assign_codes, category_code_of
 
 
 @dataclass(frozen=True)
@@ -59,13 +52,13 @@ def build_vocabulary(keys: Iterable[str], texts: Mapping[str, list[str]]) -> Voc
 
 def _remarks(name: str, codes: dict[str, int]) -> list[str]:
     remarks = [
-        f'The category "{text}" of "{name}" shares its code with another, and got a free one. '
-        "A run over rows that lack the other codes it differently."
+        f'the category "{text}" of "{name}" shares its code with another, and gets a free one; '
+        "a run over rows that lack the other would code it differently"
         for text, code in codes.items()
         if code != category_code(text)
     ]
     alike: dict[str, str] = {}
     for text in codes:
         if (first := alike.setdefault(text.casefold().rstrip("."), text)) != text:
-            return [*remarks, f'"{first}" and "{text}" are two categories of "{name}".']
+            return [*remarks, f'"{first}" and "{text}" are two categories of "{name}"']
     return remarks
