@@ -8,9 +8,10 @@ from pyspark.sql import Column, DataFrame, Window
 from pyspark.sql import functions as F
 
 from timeloom.pipeline.errors import DataError
+from timeloom.pipeline.problems import example_line
 from timeloom.pipeline.spark.checks import CHECKS
 from timeloom.pipeline.spark.conforming import blaming, comparable
-from timeloom.pipeline.spark.examples import example, example_line
+from timeloom.pipeline.spark.examples import example
 from timeloom.pipeline.spark.steps import Steps
 from timeloom.pipeline.spark.totals import Totals, add_up, count_rows
 from timeloom.pipeline.spark.working import (
@@ -28,14 +29,6 @@ Problem = dict[str, Any]
 
 _EXAMPLES = 5
 _CHECK = "__check"
-
-
-class BadRowsError(DataError):
-    """The audit found errors. `result` is what `validate` would return."""
-
-    def __init__(self, message: str, result: dict[str, Any] | None = None) -> None:
-        super().__init__(message)
-        self.result = result or {}
 
 
 @dataclass(frozen=True)
@@ -58,9 +51,7 @@ def audit(steps: Steps, part: Column | None = None) -> Audit:
     problems = [*_row_problems(steps, totals, rows), *_table_problems(steps, totals)]
     notes = list(steps.notes)
     if totals.rows and not totals.rows_with_probability:
-        notes.append(
-            "the table has no action_probability, so weighted estimates will use fitted probabilities"
-        )
+        notes.append("the table has no action_probability, which weighted estimates need")
     result = {
         "rows": rows,
         "episodes": totals.episodes,
@@ -91,7 +82,7 @@ def refuse_errors(found: Audit, on_bad_rows: str) -> None:
         errors, advice = failed_query, "Fix the table, or change the check."
     else:
         return
-    raise BadRowsError("\n".join([*map(_describe, errors), advice]), result)
+    raise DataError("\n".join([*map(_describe, errors), advice]), result)
 
 
 def _describe(problem: Problem) -> str:

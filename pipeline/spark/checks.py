@@ -19,6 +19,9 @@ HUGE = 1e20
 """Above every id and timestamp, and its square is infinite in float32."""
 NUMBERS = ("reward", "action_probability")
 NUMBER_MAPS = ("state_features", "next_state_features", "metrics", "action_probabilities")
+ACTIONS = ("action", "next_action")
+ACTION_SETS = ("possible_actions", "possible_next_actions")
+SCORE_LISTS = ("state_id_score_list_features", "next_state_id_score_list_features")
 
 _ROUNDING = 0.011  # Loggers round probabilities, some to two places.
 _SIZE = "__size"
@@ -114,12 +117,10 @@ def _sizes(rows: DataFrame, kind: ActionKind) -> Iterator[Column]:
     yield from map(F.abs, NUMBERS)
     yield from (_largest(F.col(name)) for name in NUMBER_MAPS)
     if kind != "discrete":
-        yield from (_largest(F.col(name)) for name in ("action", "next_action"))
-        for name in ("possible_actions", "possible_next_actions"):
-            yield F.array_max(F.transform(name, _largest))
-    for name in rows.columns:
-        if name in ("state_id_score_list_features", "next_state_id_score_list_features"):
-            yield F.array_max(F.transform(F.map_values(name), _largest))
+        yield from (_largest(F.col(name)) for name in ACTIONS)
+        yield from (F.array_max(F.transform(name, _largest)) for name in ACTION_SETS)
+    if SCORE_LISTS[0] in rows.columns:
+        yield from (F.array_max(F.transform(F.map_values(name), _largest)) for name in SCORE_LISTS)
 
 
 def _largest(numbers: Column) -> Column:

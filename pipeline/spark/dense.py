@@ -42,22 +42,22 @@ class Densifier:
             if f"{prefix}state" in values:
                 values |= {prefix + name: value for name, value in self._situation(values, prefix).items()}
         if "metrics" in values:
-            values["metrics"] = _lists(_scatter(values["metrics"], self.metrics, 0, np.float64))
+            values["metrics"] = as_lists(_scatter(values["metrics"], self.metrics, 0, np.float64))
         if (shares := values.get("action_probabilities")) is not None:
             dense = _scatter(shares, self.action_names, 0, np.float64)
             dense[_lengths(shares) == 0] = np.nan
-            values["action_probabilities"] = _lists(dense)
+            values["action_probabilities"] = as_lists(dense)
         return pa.record_batch([values[name] for name in self.schema.names], schema=self.schema)
 
     def _situation(self, values: dict[str, pa.Array], prefix: str) -> dict[str, pa.Array]:
-        dense = {"state": _lists(_scatter(values[f"{prefix}state"], self.state_ids, np.nan, np.float32))}
+        dense = {"state": as_lists(_scatter(values[f"{prefix}state"], self.state_ids, np.nan, np.float32))}
         action = values[f"{prefix}action"]
         if self.action_names:
             dense["action"] = pa.array(_positions(action, self.action_names, NO_ACTION), pa.int32())
         else:
-            dense["action"] = _lists(self._vectors(action))
+            dense["action"] = as_lists(self._vectors(action))
         if (allowed := values.get(f"{prefix}allowed")) is not None:
-            dense["allowed"] = _lists(_mask(allowed, self.action_names))
+            dense["allowed"] = as_lists(_mask(allowed, self.action_names))
         if (candidates := values.get(f"{prefix}candidates")) is not None:
             vectors = self._vectors(_entries(candidates))
             dense["candidates"] = _ragged(_lengths(candidates) * len(self.action_ids), vectors.ravel())
@@ -131,13 +131,13 @@ def _id_lists(
     order = np.argsort(slot, kind="stable")
     counts = np.bincount(slot, minlength=len(plain) * len(features)).reshape(len(plain), -1).astype(np.int32)
     return {
-        "id_counts": _lists(counts),
+        "id_counts": as_lists(counts),
         "ids": _ragged(counts.sum(axis=1), np.concatenate(ids)[order]),
         "id_scores": _ragged(counts.sum(axis=1), np.concatenate(scores)[order]),
     }
 
 
-def _lists(matrix: NDArray[Any]) -> pa.ListArray:
+def as_lists(matrix: NDArray[Any]) -> pa.ListArray:
     return _ragged(np.full(len(matrix), matrix.shape[1]), matrix.ravel())
 
 

@@ -44,8 +44,8 @@ def densify(rows: DataFrame, layout: Layout, row_bytes: int, seed: int) -> DataF
         "action_probability": F.coalesce("action_probability", F.lit(np.nan)),
         "has_next": _has_next(layout, F.col),
         _ORDER: F.xxhash64(F.lit("shuffle"), F.lit(seed), "mdp_id", "sequence_number"),
-        **_situation("", F.col, ""),
-        **_situation("next_", lambda name: F.when(F.col(HAS_NEXT), F.col(name)), "next_"),
+        **situation("", F.col, ""),
+        **situation("next_", lambda name: F.when(F.col(HAS_NEXT), F.col(name)), "next_"),
     }
     if layout.multi_steps:
         window = F.col(WINDOW)
@@ -55,7 +55,7 @@ def densify(rows: DataFrame, layout: Layout, row_bytes: int, seed: int) -> DataF
             "window_time_diffs": window["time_diff"],
             "window_terminal": last["terminal"],
             "window_has_next": _has_next(layout, last.getField),
-            **_situation("window_next_", lambda name: F.when(last[HAS_NEXT], last[name]), "next_"),
+            **situation("window_next_", lambda name: F.when(last[HAS_NEXT], last[name]), "next_"),
         }
     densifier = dense.Densifier(
         schema,
@@ -80,7 +80,7 @@ def shuffle(rows: DataFrame, total_bytes: int) -> DataFrame:
     return rows.repartition(files, _ORDER).sortWithinPartitions(SPLIT, _ORDER).drop(_ORDER)
 
 
-def _situation(prefix: str, column: Callable[[str], Column], step: str) -> dict[str, Column]:
+def situation(prefix: str, column: Callable[[str], Column], step: str) -> dict[str, Column]:
     """The sparse columns behind a state and its actions, under the dataset's names."""
     action, possible = column(f"{step}action"), column(f"possible_{step}actions")
     values = {

@@ -1,11 +1,19 @@
 """Says, for a row that failed a check, what is wrong with it in the user's own names."""
 
-import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from timeloom.pipeline.errors import listing
-from timeloom.pipeline.spark.checks import HUGE, LARGEST, NUMBER_MAPS, NUMBERS
+from timeloom.pipeline.problems import quoted
+from timeloom.pipeline.spark.checks import (
+    ACTION_SETS,
+    ACTIONS,
+    HUGE,
+    LARGEST,
+    NUMBER_MAPS,
+    NUMBERS,
+    SCORE_LISTS,
+)
 from timeloom.pipeline.spark.sources.source import UNPARSABLE
 from timeloom.pipeline.spark.steps import Steps
 from timeloom.pipeline.spark.working import COPIES, UNIT, UNMET
@@ -24,11 +32,6 @@ def example(check: str, row: Values, steps: Steps) -> dict[str, Any]:
     }
 
 
-def example_line(found: Values) -> str:
-    place = f"mdp_id {_quoted(found['mdp_id'])[:100]}, sequence_number {_quoted(found['sequence_number'])}"
-    return f"{place}: {found['detail']}" if found["detail"] else place
-
-
 def _detail(check: str, row: Values, steps: Steps) -> str:
     names = steps.source.names
     action = _shown(row["action"], names.action_features)
@@ -44,7 +47,7 @@ def _detail(check: str, row: Values, steps: Steps) -> str:
             )
         case "impossible_probability":
             whole = f", action_probabilities {_shown(row['action_probabilities'], {})}"
-            stated = f"action {action}, action_probability {_quoted(row['action_probability'])}"
+            stated = f"action {action}, action_probability {quoted(row['action_probability'])}"
             return stated + (whole if row["action_probabilities"] else "")
         case "action_not_allowed":
             allowed = (_shown(choice, names.action_features) for choice in row["possible_actions"])
@@ -56,7 +59,7 @@ def _detail(check: str, row: Values, steps: Steps) -> str:
         case "conflicting_duplicate":
             day = f", ds {row['ds']}" if row["ds"] else ""
             numbers = (
-                f"reward {_quoted(row['reward'])}, action_probability {_quoted(row['action_probability'])}"
+                f"reward {quoted(row['reward'])}, action_probability {quoted(row['action_probability'])}"
             )
             return f"action {action}, {numbers}{day}, state {_shown(row['state_features'], names.features)}"
         case "duplicate":
@@ -64,7 +67,7 @@ def _detail(check: str, row: Values, steps: Steps) -> str:
         case "broken_chain":
             return f"next state {_shown(row['next_state_features'], names.features)}"
         case "split_value_changes":
-            return f"the episode is split by {steps.split_by} {_quoted(row[UNIT])}"
+            return f"the episode is split by {steps.split_by} {quoted(row[UNIT])}"
         case _:
             return ""
 
@@ -89,27 +92,18 @@ def _numbers(row: Values, steps: Steps) -> Iterator[tuple[str, float]]:
     """Every number of the row, with the words that name it."""
     names = steps.source.names
     yield from ((name, row[name]) for name in NUMBERS if row[name] is not None)
-    actions = ("action", "next_action", "possible_actions", "possible_next_actions")
-    for column in (
-        *NUMBER_MAPS,
-        *actions,
-        "state_id_score_list_features",
-        "next_state_id_score_list_features",
-    ):
-        words = names.action_features if column in actions else names.features
-        for numbers in row.get(column) if isinstance(row.get(column), list) else [row.get(column)]:  # type: ignore[union-attr]
-            for key, value in numbers.items() if isinstance(numbers, dict) else ():
-                if (column, key) != ("metrics", "reward"):
-                    label = f"{column} {_quoted(words.get(key, key))}"
-                    scores = value.values() if isinstance(value, dict) else [value]
-                    yield from ((label, score) for score in scores if score is not None)
+    for column in (*NUMBER_MAPS, *ACTIONS, *ACTION_SETS, *SCORE_LISTS):
+        words = names.features if "state" in column else names.action_features
+        maps = row[column] if isinstance(row.get(column), list) else [row.get(column)]
+        entries = (entry for numbers in maps if isinstance(numbers, dict) for entry in numbers.items())
+        for key, value in entries:
+            scores = value.values() if isinstance(value, dict) else [value]
+            if (column, key) != ("metrics", "reward"):
+                label = f"{column} {quoted(words.get(key, key))}"
+                yield from ((label, score) for score in scores if score is not None)
 
 
 def _shown(value: Any, names: Mapping[int, str]) -> str:
     if not isinstance(value, dict):
-        return _quoted(value)
-    return "{" + listing(f"{names.get(key, key)}: {_quoted(value[key])}" for key in sorted(value)) + "}"
-
-
-def _quoted(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
+        return quoted(value)
+    return "{" + listing(f"{names.get(key, key)}: {quoted(value[key])}" for key in sorted(value)) + "}"

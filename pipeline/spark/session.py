@@ -32,6 +32,7 @@ _DEFAULTS = {
     "spark.ui.showConsoleProgress": "false",
     "spark.sql.session.timeZone": "UTC",
     "spark.sql.optimizer.canChangeCachedPlanOutputPartitioning": "true",  # A small table gets few tasks.
+    "spark.sql.inMemoryColumnarStorage.compressed": "false",
     "spark.sql.inMemoryColumnarStorage.batchSize": "1000",  # Rows may have thousands of features.
     "spark.python.sql.dataFrameDebugging.enabled": "false",  # It makes building a query several times slower.
 }
@@ -43,19 +44,24 @@ def spark_session(
     conf: Mapping[str, object] | None = None,
     *,
     hive: bool = False,
+    brief: bool = False,
     session: SparkSession | None = None,
 ) -> Iterator[SparkSession]:
     """A session for the block, in which Spark's exceptions become short Timeloom errors.
 
     `session`, or else the active one, is used as it is and left running. So is the one of a submitted job.
     Otherwise one is started for the block: on `master`, which may be a Spark Connect URL, or on this machine.
-    `hive` gives a new session Hive's catalog.
+    A new session gets Hive's catalog with `hive`; with `brief` it is tuned for small tables.
     """
     options = {key: _as_text(value) for key, value in (conf or {}).items()}
     # Timeloom exchanges Arrow with Spark, never pandas.
     warnings.filterwarnings("ignore", "PySpark does not yet fully support pandas", FutureWarning)
     # Twice, since the text of an exception can only be fetched while the JVM runs.
-    with spark_errors(), _choose(master, options, hive, session or _running()) as spark, spark_errors():
+    with (
+        spark_errors(),
+        _choose(master, options, hive, brief, session or _running()) as spark,
+        spark_errors(),
+    ):
         yield spark
 
 
@@ -70,7 +76,7 @@ def _running() -> SparkSession | None:
 
 
 def _choose(
-    master: str | None, options: dict[str, str], hive: bool, running: SparkSession | None
+    master: str | None, options: dict[str, str], hive: bool, brief: bool, running: SparkSession | None
 ) -> AbstractContextManager[SparkSession]:
     is_remote = master is not None and master.startswith("sc://")
     chosen = {"spark.master": master, **options} if master and not is_remote else options
@@ -85,7 +91,7 @@ def _choose(
         )
     if remote := (master if is_remote else None if master else os.environ.get("SPARK_REMOTE")):
         return _connected(remote, options)
-    return _embedded({**_HIVE, **chosen} if hive else chosen)
+    return _embedded({**_HIVE, **chosen} if hive else chosen, brief)
 
 
 def _submitted_keys() -> set[str]:
@@ -125,12 +131,12 @@ def _check_listening(url: str) -> None:
 
 
 @contextmanager
-def _embedded(options: dict[str, str]) -> Iterator[SparkSession]:
+def _embedded(options: dict[str, str], brief: bool) -> Iterator[SparkSession]:
     """A JVM for this block alone, so that it leaves neither memory nor settings behind."""
     home = java_home()
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="timeloom-spark-")))
-        conf = _with_defaults(options, scratch)
+        conf = _with_defaults(options, scratch, brief)
         stack.enter_context(_environment(home, is_local=conf["spark.master"].startswith("local")))
         stack.enter_context(_muted("DataFrameQueryContextLogger", "SQLQueryContextLogger", "py4j"))
         with progress("Starting Spark"):
@@ -148,7 +154,7 @@ def _embedded(options: dict[str, str]) -> Iterator[SparkSession]:
                 spark.stop()
 
 
-def _with_defaults(options: dict[str, str], scratch: Path) -> dict[str, str]:
+def _with_defaults(options: dict[str, str], scratch: Path, brief: bool) -> dict[str, str]:
     conf = {"spark.master": "local[*]", **_DEFAULTS}
     if options.get("spark.master", "local").startswith("local"):
         conf |= {
@@ -159,8 +165,14 @@ def _with_defaults(options: dict[str, str], scratch: Path) -> dict[str, str]:
         }
     if options.get("spark.sql.catalogImplementation") != "hive":
         conf["spark.sql.warehouse.dir"] = str(scratch / "warehouse")
-    java_options = f'-Dderby.stream.error.file="{scratch / "derby.log"}"'
-    return conf | {"spark.driver.defaultJavaOptions": java_options} | options
+    java_options = [f'-Dderby.stream.error.file="{scratch / "derby.log"}"']
+    if brief:  # On a small table the optimising compiler costs more time than it saves.
+        java_options += ["-XX:TieredStopAtLevel=1", "-XX:ReservedCodeCacheSize=512m"]
+    if not re.search(
+        r"\+Use\w+GC", " ".join([*options.values(), *os.environ.values()])
+    ):  # Java refuses two collectors.
+        java_options.append("-XX:+UseParallelGC")
+    return conf | {"spark.driver.defaultJavaOptions": " ".join(java_options)} | options
 
 
 @contextmanager

@@ -1,8 +1,12 @@
 """The three Spark commands: `validate`, `timeline` and `prepare`."""
 
+import os
+import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
+from itertools import accumulate, chain
+from pathlib import Path
 from typing import Any
 
 from pyspark.sql import DataFrame, SparkSession
@@ -20,6 +24,7 @@ from timeloom.pipeline.spark.census import take_census
 from timeloom.pipeline.spark.densifying import bytes_per_row, densify, shuffle
 from timeloom.pipeline.spark.layout import fit_layout, reward_spread
 from timeloom.pipeline.spark.session import spark_session
+from timeloom.pipeline.spark.sources.catalog import check_table_output, is_table, write_table
 from timeloom.pipeline.spark.splitting import TRAIN, empty_parts, split_of, split_sizes
 from timeloom.pipeline.spark.steps import Steps, read_steps
 from timeloom.pipeline.spark.working import SPLIT, is_kept
@@ -28,11 +33,13 @@ from timeloom.pipeline.storage import PathLike
 
 Table = PathLike | DataFrame
 
+_SMALL_BYTES = 8 * 2**20
+
 
 def validate(source: Table, *, spark: SparkSession | None = None, **settings: Any) -> dict[str, Any]:
     """Audit a log or a timeline. Faults are listed in the result's `problems`, not raised."""
     chosen = parse_settings(ValidateSettings, settings)
-    with _session(spark, chosen, source) as session, _audited(session, source, chosen) as (_, found):
+    with session_for(spark, chosen, source) as session, audited(session, source, chosen) as (_, found):
         return found.result
 
 
@@ -46,26 +53,56 @@ def timeline(
 ) -> dict[str, Any]:
     """Audit a log and write its timeline, to a folder or to `table:db.name`."""
     chosen = parse_settings(TimelineSettings, settings)
-    check_output(output, TimelineManifest, overwrite)
-    with (
-        _session(spark, chosen, source, output) as session,
-        _audited(session, source, chosen) as (steps, found),
-    ):
-        refuse_errors(found, chosen.on_bad_rows)
-        manifest = TimelineManifest(
-            action_kind=steps.source.action_kind,
-            multi_steps=steps.multi_steps,
-            rows=found.totals.rows,
-            episodes=found.totals.episodes,
-            names=steps.source.names,
-            environment=steps.source.environment,
-            config=chosen.recorded(),
-        )
-        with progress("Writing the timeline"), drafting(output, TimelineManifest, overwrite) as draft:
-            write_rows(steps.timeline(), found.totals.rows, draft.folder)
-            quarantine = _set_aside(steps, found, draft)
-            draft.publish(manifest)
-        return found.result | {"quarantine": quarantine}
+    if not is_table(output):
+        check_output(output, TimelineManifest, overwrite)
+    with session_for(spark, chosen, source, output) as session:
+        for name in _tables(output, chosen):
+            check_table_output(session, name, ds_range=chosen.days(), overwrite=overwrite)
+        with audited(session, source, chosen) as (steps, found):
+            refuse_errors(found, chosen.on_bad_rows)
+            with progress("Writing the timeline"):
+                write = _write_tables if is_table(output) else _write_folder
+                return found.result | {"quarantine": write(steps, found, output, overwrite)}
+
+
+def _manifest(steps: Steps, found: Audit) -> TimelineManifest:
+    return TimelineManifest(
+        action_kind=steps.source.action_kind,
+        multi_steps=steps.multi_steps,
+        rows=found.totals.rows,
+        episodes=found.totals.episodes,
+        names=steps.source.names,
+        environment=steps.source.environment,
+        config=steps.settings.recorded(),
+    )
+
+
+def _write_folder(steps: Steps, found: Audit, output: PathLike, overwrite: bool) -> str | None:
+    with drafting(output, TimelineManifest, overwrite) as draft:
+        write_rows(steps.timeline(), found.totals.rows, draft.folder)
+        quarantine = set_aside(steps, found, draft)
+        draft.publish(_manifest(steps, found))
+    return quarantine
+
+
+def _write_tables(steps: Steps, found: Audit, output: PathLike, overwrite: bool) -> str | None:
+    """The side table is written even if it gets no rows, since that clears those of an earlier run."""
+    name, *side = _tables(output, steps.settings)
+    manifest, days = _manifest(steps, found), steps.settings.days()
+    if side:
+        bad = steps.quarantine().withColumn("ds", F.coalesce("ds", F.lit(days[0] or days[1])))
+        counts = {"rows": found.totals.quarantined_rows, "episodes": 0, "multi_steps": None}
+        write_table(bad, side[0], manifest.model_copy(update=counts), ds_range=days, overwrite=overwrite)
+    write_table(steps.timeline(), name, manifest, ds_range=days, overwrite=overwrite)
+    return side[0] if found.totals.quarantined_rows else None
+
+
+def _tables(output: PathLike, settings: ValidateSettings) -> list[str]:
+    """The catalog tables that a run writes: the timeline, and perhaps its side table."""
+    if not is_table(output):
+        return []
+    side = re.sub("(`?)$", rf"{QUARANTINE}\1", str(output), count=1)
+    return [str(output), side] if settings.on_bad_rows == "quarantine" else [str(output)]
 
 
 def prepare(
@@ -78,10 +115,10 @@ def prepare(
 ) -> dict[str, Any]:
     """Audit a log or a timeline, fit its features, and write it as a split and shuffled dataset."""
     chosen = parse_settings(PrepareSettings, settings)
-    if str(output).startswith("table:"):
+    if is_table(output):
         raise UsageError(f"a dataset is a folder, so it cannot go to {output}. Only a timeline can.")
     check_output(output, DatasetManifest, overwrite)
-    with _session(spark, chosen, source) as session, _audited(session, source, chosen) as (steps, found):
+    with session_for(spark, chosen, source) as session, audited(session, source, chosen) as (steps, found):
         refuse_errors(found, chosen.on_bad_rows)
         steps = replace(steps, frame=steps.frame.withColumn(SPLIT, split_of(chosen)))
         sizes, totals = split_sizes(found), found.totals
@@ -111,23 +148,31 @@ def prepare(
         rows = shuffle(densify(steps.kept(), layout, row_bytes, chosen.seed), row_bytes * totals.rows)
         with progress("Writing the dataset"), drafting(output, DatasetManifest, overwrite) as draft:
             write_splits(rows, {split: size.rows for split, size in sizes.items()}, row_bytes, draft.folder)
-            quarantine = _set_aside(steps, found, draft)
+            quarantine = set_aside(steps, found, draft)
             draft.publish(manifest)
         features = [{"name": f.name, "type": f.type, "reason": f.reason} for f in layout.features]
         return result | {"quarantine": quarantine, "dataset_id": manifest.dataset_id, "features": features}
 
 
-def _session(
+def session_for(
     spark: SparkSession | None, settings: ValidateSettings, source: Table, output: PathLike = ""
 ) -> AbstractContextManager[SparkSession]:
     if isinstance(source, DataFrame):
         spark = source.sparkSession
-    hive = any(isinstance(place, str) and place.startswith("table:") for place in (source, output))
-    return spark_session(settings.master, settings.conf, hive=hive, session=spark)
+    hive = is_table(source) or is_table(output)
+    return spark_session(settings.master, settings.conf, hive=hive, brief=_is_small(source), session=spark)
+
+
+def _is_small(source: Table) -> bool:
+    if isinstance(source, DataFrame) or not os.path.exists(source):  # noqa: PTH110
+        return False
+    path = Path(source)
+    sizes = accumulate(file.stat().st_size for file in chain([path], path.rglob("*")) if file.is_file())
+    return all(total < _SMALL_BYTES for total in sizes)
 
 
 @contextmanager
-def _audited(spark: SparkSession, source: Table, settings: ValidateSettings) -> Iterator[tuple[Steps, Audit]]:
+def audited(spark: SparkSession, source: Table, settings: ValidateSettings) -> Iterator[tuple[Steps, Audit]]:
     with progress("Reading the table"):
         steps = read_steps(spark, source, settings)
     with steps.cached():
@@ -136,7 +181,7 @@ def _audited(spark: SparkSession, source: Table, settings: ValidateSettings) -> 
         yield steps, found
 
 
-def _set_aside(steps: Steps, found: Audit, draft: Draft) -> str | None:
+def set_aside(steps: Steps, found: Audit, draft: Draft) -> str | None:
     """Write the rows that have errors, and say where they will be."""
     if not found.totals.quarantined_rows:
         return None

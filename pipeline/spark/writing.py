@@ -27,6 +27,7 @@ def write_rows(rows: DataFrame, count: int, folder: Location) -> None:
 def write_splits(rows: DataFrame, counts: Mapping[str, int], row_bytes: int, folder: Location) -> None:
     """Write each row under the name of its `SPLIT`, in row groups that are small enough to shuffle among."""
     limits = {
+        "parquet.enable.dictionary": "false",  # Slow to build, and of no use for features.
         "parquet.block.size": 2 * _ROW_GROUP_BYTES,
         "parquet.block.row.count.limit": max(1, _ROW_GROUP_BYTES // row_bytes),
     }
