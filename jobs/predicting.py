@@ -39,6 +39,6 @@ def _policy(model: PathLike) -> BatchPolicy:
     if place.path.lower().endswith(ONNX) or (place.exists() and place.fs.isfile(place.path)):
         return BatchPolicy(*read_policy_file(model))
     from timeloom.rl.model_files import load_model
-    from timeloom.rl.serving.tracing import policy_bytes
+    from timeloom.rl.serving.tracing import trace
 
-    return BatchPolicy(policy_bytes(load_model(model), ONNX), str(place))
+    return BatchPolicy(trace(load_model(model)).as_bytes(ONNX), str(place))

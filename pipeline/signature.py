@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Literal, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, model_validator
 
 from timeloom.pipeline.errors import DataError
 
@@ -39,6 +39,17 @@ class Signature(BaseModel):
     noise: float
     """Continuous actions: the caller adds this exploration. All other exploration is inside the file."""
 
+    @model_validator(mode="after")
+    def _each_name_has_an_id(self) -> Self:
+        for names, ids in (
+            (self.feature_names, self.feature_ids),
+            (self.list_names, self.list_ids),
+            (self.action_names, self.action_ids),
+        ):
+            if len(names) != len(ids):
+                raise ValueError("names and ids differ in number")
+        return self
+
     def metadata(self) -> dict[str, str]:
         values = self.model_dump(mode="json")
         return {key: value if key in _TEXTS else json.dumps(value) for key, value in values.items()}
@@ -55,5 +66,5 @@ class Signature(BaseModel):
                 )
             known = {key: text for key, text in metadata.items() if key in cls.model_fields}
             return cls(**{key: text if key in _TEXTS else json.loads(text) for key, text in known.items()})
-        except (ValidationError, ValueError, RecursionError):
+        except (ValueError, RecursionError):
             raise DataError(f"the metadata of {place} is damaged. Copy or export it again.") from None

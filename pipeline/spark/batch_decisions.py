@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from timeloom.pipeline.dataset import NO_ACTION
 from timeloom.pipeline.exploration import Numbers, TruncatedGaussian, draw_choices
 from timeloom.pipeline.signature import Signature
-from timeloom.pipeline.spark.dense import Densifier
+from timeloom.pipeline.spark.dense import Densifier, as_lists
 
 Arrays = dict[str, NDArray[Any]]
 BatchPolicy = Callable[[Arrays, tuple[NDArray[Any], ...] | None], NDArray[np.float32]]
@@ -64,16 +64,16 @@ class Decider:
                 noise, centre = TruncatedGaussian(known.action_low, known.action_high, known.noise), answer
                 answer = noise.draw(centre, uniform)
                 density = noise.density(answer, centre)
-            return pa.nulls(len(dense)), _lists(answer), density
+            return pa.nulls(len(dense)), as_lists(answer), density
         chances = answer / answer.sum(axis=1, keepdims=True)
         if known.action_kind == "discrete":
             choice = dense["action"].to_numpy() if uniform is None else draw_choices(chances, uniform)
-            return choice, _lists(chances), np.where(choice == NO_ACTION, 0, chances[rows, choice])
+            return choice, as_lists(chances), np.where(choice == NO_ACTION, 0, chances[rows, choice])
         choice = np.full(len(dense), NO_ACTION) if uniform is None else draw_choices(chances, uniform)
         action = _matrix(dense["action"]) if uniform is None else inputs["candidates"][rows, choice]
         # A candidate that is listed twice is one action, with both probabilities.
         same = (inputs["candidates"] == action[:, None]).all(axis=2)
-        return choice, _lists(chances), (chances * same).sum(axis=1).clip(max=1)
+        return choice, as_lists(chances), (chances * same).sum(axis=1).clip(max=1)
 
 
 def _densifier(known: Signature) -> Densifier:
@@ -119,7 +119,3 @@ def _flat(lists: pa.ListArray) -> NDArray[Any]:
 
 def _matrix(lists: pa.ListArray) -> NDArray[Any]:
     return _flat(lists).reshape(len(lists), len(lists[0]))
-
-
-def _lists(matrix: Numbers) -> pa.ListArray:
-    return pa.FixedSizeListArray.from_arrays(matrix.ravel(), matrix.shape[1]).cast(pa.list_(pa.float64()))

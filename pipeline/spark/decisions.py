@@ -19,7 +19,7 @@ from timeloom.pipeline.spark.batch_decisions import (
 )
 from timeloom.pipeline.spark.checks import LARGEST, logged_probability
 from timeloom.pipeline.spark.conforming import with_fingerprint
-from timeloom.pipeline.spark.densifying import _situation
+from timeloom.pipeline.spark.densifying import situation
 from timeloom.pipeline.spark.sources.source import UNPARSABLE, Source
 from timeloom.pipeline.spark.working import (
     FINGERPRINT,
@@ -121,7 +121,7 @@ def _run(rows: DataFrame, decider: Decider) -> DataFrame:
 
 
 def _input(known: Signature) -> Column:
-    sparse = _situation("", F.col, "")
+    sparse = situation("", F.col, "")
     names = ["state", "action", *(["ids", "id_scores"] if known.list_ids else [])]
     names += {"discrete": ["allowed"], "parametric": ["candidates"], "continuous": []}[known.action_kind]
     return F.struct(*(sparse[name].alias(name) for name in names)).alias(INPUT)

@@ -17,7 +17,7 @@ from timeloom.pipeline.spark.batch_decisions import BatchPolicy, Decider
 from timeloom.pipeline.spark.decisions import as_requests, decide, scorable, score, why_undecidable
 from timeloom.pipeline.spark.selection import in_range
 from timeloom.pipeline.spark.sources.reading import read_source
-from timeloom.pipeline.spark.stages import Table, _audited, _session, _set_aside
+from timeloom.pipeline.spark.stages import Table, audited, session_for, set_aside
 from timeloom.pipeline.spark.working import STATE_COLUMNS, is_kept, named
 from timeloom.pipeline.spark.writing import write_rows
 from timeloom.pipeline.storage import PathLike
@@ -56,7 +56,7 @@ def predict_table(
     if settings.scores and kind == "continuous":
         raise UsageError("a score table holds probabilities, not densities. Use `evaluate --data --model`.")
     write = _write_scores if settings.scores else _write_decisions
-    with _session(spark, settings, source) as session:
+    with session_for(spark, settings, source) as session:
         chosen = settings.model_copy(update={"action_kind": kind})
         result = write(session, source, Decider(policy, signature), output, chosen, overwrite)
     return result | {"model_id": signature.model_id}
@@ -111,7 +111,7 @@ def _write_scores(
 ) -> dict[str, Any]:
     # Only `prepare` reads a column to split by.
     reading = PrepareSettings(**settings.model_dump(exclude={"scores"}))
-    with _audited(spark, table, reading) as (steps, found):
+    with audited(spark, table, reading) as (steps, found):
         refuse_errors(found, settings.on_bad_rows)
         _check_probabilities(found)
         rows, known = scorable(steps.frame.where(is_kept())), decider.signature
@@ -124,7 +124,7 @@ def _write_scores(
             raise DataError(f"the log has none of the model's actions: {listing(known.action_names)}")
         with progress("Scoring"), drafting(output, PredictionsManifest, overwrite) as draft:
             write_rows(score(rows, decider, settings), count, draft.folder)
-            quarantine = _set_aside(steps, found, draft)
+            quarantine = set_aside(steps, found, draft)
             draft.publish(_manifest(decider, count, steps.source.names, settings))
     lost = found.totals.rows - count
     notes = [f"{lost:,} rows that follow a truncated row of their episode are left out"] if lost else []

@@ -8,7 +8,7 @@ from timeloom.pipeline.storage import Location, PathLike
 from timeloom.rl.model_files import load_model
 from timeloom.rl.serving.gate import pass_gate
 from timeloom.rl.serving.settings import ONNX, PT2, ExportSettings
-from timeloom.rl.serving.tracing import policy_bytes
+from timeloom.rl.serving.tracing import trace
 
 
 def export(model: PathLike, output: PathLike, *, overwrite: bool = False, **settings: Any) -> dict[str, Any]:
@@ -30,7 +30,7 @@ def export(model: PathLike, output: PathLike, *, overwrite: bool = False, **sett
         raise UsageError(f"{file} is a folder, and the output must be a file")
     if file.exists() and not overwrite:
         raise UsageError(f"{file} already exists. Choose another file, or replace it with --overwrite.")
-    content = policy_bytes(saved, suffix, chosen.sparse)
+    content = trace(saved, chosen.sparse).as_bytes(suffix)
     file.write(content)
     return {
         "published": True,

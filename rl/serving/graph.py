@@ -45,7 +45,7 @@ class PolicyGraph(nn.Module):
 
     def __init__(self, model: Model, signature: Signature) -> None:
         super().__init__()
-        self.model, self._signature = model, signature
+        self.model, self.signature = model, signature
         self.scatter = Scatter(signature.feature_ids) if signature.form == "sparse" else None
         self.lists = nn.ModuleList(IdSlots(each) for each in model.task.features if each.is_list)
         inputs = _example(model, signature)
@@ -56,8 +56,8 @@ class PolicyGraph(nn.Module):
     def forward(self, *tensors: Tensor) -> dict[str, Tensor]:
         inputs = dict(zip(self.axes, tensors, strict=True))
         state = self._state(inputs)
-        if self._signature.action_kind == "continuous":
-            labels = {"action_keys": torch.tensor(self._signature.action_ids)} if self.scatter else {}
+        if self.signature.action_kind == "continuous":
+            labels = {"action_keys": torch.tensor(self.signature.action_ids)} if self.scatter else {}
             return {"action": self.model.actions(state), **labels}
         allowed = inputs["allowed"]
         scores = self.model.scores(state, allowed, inputs.get("candidates"))
@@ -75,7 +75,7 @@ class PolicyGraph(nn.Module):
         if self.scatter is None:
             dense = inputs["features"]
         else:
-            shape = (inputs["float_lengths"].shape[0], len(self._signature.feature_ids))
+            shape = (inputs["float_lengths"].shape[0], len(self.signature.feature_ids))
             dense = self.scatter(self.scatter(torch.full(shape, torch.nan), *group("float_")), *group("int_"))
         return torch.cat([dense, *(slots(*group("id_")) for slots in self.lists)], 1) if self.lists else dense
 

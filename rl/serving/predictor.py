@@ -74,6 +74,7 @@ class Predictor:
         row = {**columns, "model_id": self.model_id, "state_features": logged}
         inputs = {"features": np.frombuffer(vector, np.float32)[None]}
         ids = list_inputs(lists, row) if lists or self._has_lists else None
+        action: Any
         if self._kind == "discrete" and candidates is None:
             action = self._choose_name(inputs, ids, allowed, row)
         elif self._kind == "parametric" and allowed is None and candidates is not None:

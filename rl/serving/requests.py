@@ -120,7 +120,7 @@ class FeatureReader:
         if not isinstance(key, str | Integral):
             raise DataError(f"the key of a feature is its name or its id, not {_shown(key)}")
         id = feature_id(str(key))
-        if found := self._known.get(key) or self._known.get(id):
+        if found := self._known.get(str(key)) or self._known.get(id):
             return found
         logging.getLogger("timeloom").warning(
             'the model does not use the feature "%s"; it is only logged', key

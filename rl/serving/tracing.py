@@ -5,6 +5,7 @@ import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ import torch
 from torch.export import Dim, ExportedProgram
 
 from timeloom.pipeline.errors import TimeloomError
-from timeloom.pipeline.progress import progress
+from timeloom.pipeline.progress import log
 from timeloom.rl.model_files import SavedModel
 from timeloom.rl.serving.graph import PolicyGraph, signature_of
 from timeloom.rl.serving.runtime import open_session
@@ -24,17 +25,29 @@ _GROSS_ERROR = 1e-3
 """Well above rounding: a file that is this far from its model is not the same policy."""
 
 
-def policy_bytes(saved: SavedModel, suffix: str, sparse: bool = False) -> bytes:
+@dataclass(frozen=True)
+class Traced:
+    saved: SavedModel
+    graph: PolicyGraph
+    program: ExportedProgram
+
+    def as_bytes(self, suffix: str) -> bytes:
+        metadata = self.graph.signature.metadata()
+        with _exporting(self.saved):
+            if suffix == ONNX:
+                return _as_onnx(self.program, self.graph, metadata)
+            return _as_pt2(self.program, metadata)
+
+
+def trace(saved: SavedModel, sparse: bool = False) -> Traced:
     """Afterwards `saved.model` has only the networks that its policy needs."""
-    signature = signature_of(saved, sparse)
-    graph = PolicyGraph(saved.model, signature).eval()
-    with progress("Exporting the policy"), _exporting(saved):
+    log.info("Exporting the policy")
+    with _exporting(saved):
+        graph = PolicyGraph(saved.model, signature_of(saved, sparse)).eval()
         free = {axis: Dim(axis) for axes in graph.axes.values() for axis in axes.values()}
         shapes = tuple({at: free[axis] for at, axis in axes.items()} for axes in graph.axes.values())
         program = torch.export.export(graph, tuple(graph.example.values()), dynamic_shapes=(shapes,))
-        if suffix == ONNX:
-            return _as_onnx(program, graph, signature.metadata())
-        return _as_pt2(program, signature.metadata())
+    return Traced(saved, graph, program)
 
 
 def _as_onnx(program: ExportedProgram, graph: PolicyGraph, metadata: dict[str, str]) -> bytes:

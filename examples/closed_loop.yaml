@@ -1,0 +1,14 @@
+# What `timeloom run` does with each week's log. closed_loop.py gives `input` and `publish.output`.
+prepare:
+  select_fraction: 0
+  eval_fraction: 0.5
+train:
+  algorithm: dqn
+  steps: 600
+  gamma: 1
+  target_rate: 0.05
+evaluate:
+  fit_steps: 300
+publish:
+  guardrails:
+    unsubscribe: {max_rise: 1%}

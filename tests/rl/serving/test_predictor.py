@@ -1,0 +1,186 @@
+import json
+import math
+import subprocess
+import sys
+from collections import Counter
+from decimal import Decimal
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.stats import kstest, truncnorm
+
+from timeloom.pipeline import DataError, UsageError
+from timeloom.pipeline.identifiers import category_code, feature_id
+from timeloom.rl import Predictor, export, load_policy
+from timeloom.rl.serving.requests import FeatureReader
+
+NAN = math.nan
+
+
+@pytest.fixture(scope="module")
+def predictors(exported):
+    return {kind: Predictor(file, seed=0) for kind, (_, file) in exported.items()}
+
+
+def test_actions_are_drawn_with_the_models_probabilities(exported, predictors):
+    vector = [52, 2, category_code("café"), 1, NAN, NAN, NAN, NAN]
+    wanted = load_policy(exported["discrete"][0])([vector], [[True, False, True]])[0]
+    features = {"Age": np.float32(52), 7: Decimal(2), "plan": "cafe\u0301", "flag": True, "rank": math.inf}
+
+    decisions = [predictors["discrete"].decide(features, ["push", "email"], mdp_id="u") for _ in range(3000)]
+
+    action, probability, row = decisions[0]
+    assert json.loads(json.dumps(row, allow_nan=False)) == {
+        "mdp_id": "u",
+        "model_id": load_policy(exported["discrete"][0]).model_id,
+        "state_features": {"age": 52, "7": 2, "plan": "café", "flag": 1},
+        "possible_actions": ["push", "email"],
+        "action": action,
+        "action_probability": probability,
+        "action_probabilities": pytest.approx({"email": wanted[0], "none": 0, "push": wanted[2]}, abs=1e-6),
+    }
+    assert all(each.probability == row["action_probabilities"][each.action] for each in decisions)
+    counts = Counter(each.action for each in decisions)
+    assert counts.keys() == {"email", "push"}
+    assert counts["push"] / 3000 == pytest.approx(wanted[2], abs=0.03)
+
+
+def test_a_candidate_that_is_listed_twice_has_both_probabilities(exported, predictors):
+    offers = [{"price": 2.0, "colour": "red"}, {"colour": "blue"}, {"colour": "red", "price": 2}]
+    red, blue = [2, category_code("red")], [0, category_code("blue")]
+    wanted = load_policy(exported["parametric"][0])([[30, NAN, NAN]], candidates=[[red, blue, red]])[0]
+
+    decisions = [predictors["parametric"].decide({"age": 30}, candidates=offers) for _ in range(50)]
+
+    found = {each.action["colour"]: each.probability for each in decisions}
+    assert found == pytest.approx({"red": wanted[0] + wanted[2], "blue": wanted[1]}, abs=1e-6)
+    assert decisions[0].log_row["possible_actions"] == offers
+
+
+def test_continuous_noise_is_a_gaussian_truncated_to_the_bounds(exported, predictors):
+    centre, scale = load_policy(exported["continuous"][0])([[45, NAN, NAN]])[0], 0.8 * np.array([4, 0.5])
+    noise = truncnorm(([2, -1] - centre) / scale, ([10, 0] - centre) / scale, centre, scale)
+
+    decisions = [predictors["continuous"].decide({"age": 45}) for _ in range(2000)]
+
+    actions = np.array([[each.action["bid"], each.action["3"]] for each in decisions])
+    assert [each.probability for each in decisions] == pytest.approx(noise.pdf(actions).prod(1), rel=1e-4)
+    assert kstest(noise.cdf(actions).ravel(), "uniform").pvalue > 0.001
+
+
+def test_the_sparse_form_decides_as_the_model_does_and_without_noise_has_no_density(make_model, tmp_path):
+    model = make_model("continuous", algorithm="bc")
+    export(model, tmp_path / "sparse.onnx", sparse=True)
+
+    decision = Predictor(tmp_path / "sparse.onnx").decide({"7": 1.5, "age": 20})
+
+    assert list(decision.action.values()) == pytest.approx(load_policy(model)([[20, 1.5]])[0], abs=1e-5)
+    assert decision.probability is None
+
+
+def test_what_the_model_does_not_know_is_logged_and_warned_of_once(exported, caplog):
+    predictor = Predictor(exported["discrete"][1])
+    for _ in range(2):
+        row = predictor.decide({"age": 40, "city": "Oslo", "cart": (4, "hat")}, ["sms", "none"]).log_row
+
+    assert (row["action"], row["action_probability"], row["possible_actions"]) == ("none", 1, ["sms", "none"])
+    assert row["state_features"] == {"age": 40, "city": "Oslo"}
+    assert row["state_id_list_features"] == {"cart": [4, "hat"]}
+    assert [record.args for record in caplog.records] == [("city",), ("cart",), ("sms",)]
+
+
+numbers = st.floats() | st.integers() | st.none() | st.floats(width=32).map(np.float32) | st.just(10**400)
+
+
+@given(st.lists(st.fixed_dictionaries({"a": numbers, "b": numbers}, optional={"c": numbers}), min_size=1))
+def test_what_is_logged_is_what_the_model_saw(dicts):
+    content, logged, _ = FeatureReader(["a", "b"], [feature_id("a"), feature_id("b")], {}, NAN).read(dicts)
+
+    largest = float(np.finfo(np.float32).max)
+    plain = [{key: v.item() if isinstance(v, np.float32) else v for key, v in each.items()} for each in dicts]
+    wanted = [
+        {key: float(v) for key, v in each.items() if v is not None and abs(v) <= largest} for each in plain
+    ]
+    assert json.loads(json.dumps(logged), parse_int=float) == wanted
+    vectors = np.array([each.get(key, NAN) for each in wanted for key in "ab"], np.float32)
+    np.testing.assert_array_equal(np.frombuffer(content, np.float32), vectors)
+
+
+@pytest.mark.parametrize(
+    ("kind", "features", "more", "message"),
+    [
+        ("discrete", {"age": "41"}, {}, "\"age\" takes a number, not the str '41'"),
+        ("discrete", {"age": [41]}, {}, '"age" takes a number, not the list'),
+        ("discrete", {"plan": 2}, {}, '"plan" takes text, not the int 2'),
+        ("discrete", {"seen": [1.5]}, {}, 'an id of the feature "seen" is the float 1.5'),
+        ("discrete", {"liked": [1]}, {}, '"liked" takes a dict from ids to scores'),
+        ("discrete", {("a",): 1}, {}, "the key of a feature is its name or its id"),
+        ("discrete", [1, 2], {}, "features must be a dict"),
+        ("discrete", {}, {"allowed": []}, "`allowed` is empty"),
+        ("discrete", {}, {"allowed": ["sms"]}, "`allowed` only has sms. The model's are email, none, push"),
+        ("discrete", {}, {"allowed": "push"}, "allowed must be a list"),
+        ("discrete", {}, {"allowed": [True, False, True]}, "allowed must be a list"),
+        ("discrete", {}, {"candidates": [{}]}, "this policy is discrete"),
+        ("parametric", {}, {}, "this policy is parametric"),
+        ("parametric", {}, {"candidates": []}, "`candidates` is empty"),
+        ("parametric", {}, {"candidates": ["red"]}, "features must be a dict"),
+        ("continuous", {}, {"allowed": ["bid"]}, "this policy is continuous"),
+    ],
+)
+def test_a_wrong_request_gets_a_clear_error(predictors, kind, features, more, message):
+    with pytest.raises((DataError, UsageError), match=message):
+        predictors[kind].decide(features, **more)
+
+
+def test_the_file_gives_no_action_where_none_is_allowed(exported):
+    inputs = {"features": np.zeros((1, 3), "f"), "candidates": np.zeros((1, 1, 2), "f"), "allowed": [[False]]}
+    session = onnxruntime.InferenceSession(exported["parametric"][1])
+    action, probabilities = session.run(["action", "probabilities"], inputs)
+    assert (action.tolist(), probabilities.tolist()) == ([-1], [[0]])
+
+
+def with_metadata(content, **changes):
+    model = onnx.load_from_string(content)
+    metadata = {each.key: each.value for each in model.metadata_props} | changes if changes else {}
+    onnx.helper.set_model_props(model, metadata)
+    return model.SerializeToString()
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda content: content[: len(content) // 2], "cut short"),
+        (lambda content: b"", "cut short"),
+        (lambda content: with_metadata(content), "not a whole policy that Timeloom exported"),
+        (lambda content: with_metadata(content, format_version="2"), "format version 2.*Upgrade"),
+        (lambda content: with_metadata(content, feature_ids="["), "metadata .* is damaged"),
+        (lambda content: with_metadata(content, feature_names='["age"]'), "metadata .* is damaged"),
+        (lambda content: b"PK\x03\x04" + content, "Export the model as .onnx"),
+    ],
+)
+def test_a_damaged_or_foreign_file_gets_a_clear_error(exported, tmp_path, capfd, spoil, message):
+    (tmp_path / "policy.onnx").write_bytes(spoil(exported["continuous"][1].read_bytes()))
+    with pytest.raises(DataError, match=message):
+        Predictor(tmp_path / "policy.onnx")
+    assert capfd.readouterr() == ("", "")
+
+
+def test_a_wrong_path_gets_a_clear_error(exported, tmp_path):
+    with pytest.raises(UsageError, match="No such file"):
+        Predictor(tmp_path / "absent.onnx")
+    with pytest.raises(UsageError, match="timeloom export"):
+        Predictor(exported["discrete"][0])
+
+
+def test_a_service_and_an_executor_need_neither_torch_nor_spark(exported):
+    code = (
+        "import sys; sys.modules.update(torch=None, pyspark=None, onnx=None, scipy=None)\n"
+        "import timeloom.pipeline.spark.batch_decisions, timeloom.rl.serving.batches\n"
+        "from timeloom.rl import Predictor\n"
+        "print(*Predictor(sys.argv[1]).decide({'age': 3}).action)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code, exported["continuous"][1]]) == b"bid 3\n"
