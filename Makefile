@@ -1,0 +1,42 @@
+PYTHON ?= python3
+BIN := .venv/bin
+CONDA := $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
+HAS_JAVA := $(BIN)/python -c 'from timeloom.pipeline.spark.java import java_home; java_home()' 2>/dev/null
+
+.PHONY: demo test lint install java docs
+
+demo: install java
+	$(BIN)/timeloom run cartpole --output out/cartpole --overwrite
+
+test: lint java
+	$(BIN)/pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	PYTHONPATH=.namespace $(BIN)/lint-imports
+
+install: .venv/installed .namespace
+
+.venv/installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Timeloom needs Python 3.11 or later: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+# mypy, import-linter and editors do not follow the editable install, so they get the namespace as a folder.
+.namespace:
+	mkdir -p $@/timeloom
+	for package in pipeline rl jobs; do ln -s ../../$$package $@/timeloom/$$package; done
+
+java: install
+ifeq ($(CONDA),)
+	@$(HAS_JAVA) || { echo 'Spark needs Java 17 or later: install OpenJDK 17 (such as the package openjdk-17-jre-headless), then run this again.' >&2; exit 1; }
+else
+	@$(HAS_JAVA) || '$(CONDA)' create --yes --quiet --prefix '$(CURDIR)/.jdk' --override-channels --channel conda-forge openjdk=17
+endif
+
+# Rewrites the manual's reference tables from the settings classes and the schema.
+docs: install
+	$(BIN)/python docs/reference.py
