@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
+from scipy.optimize import nnls
 from scipy.sparse import csr_array
 
 from timeloom.rl.cpe.clock import Floats, Ints
@@ -18,6 +19,9 @@ Statistic = Callable[[Floats], Floats]
 """From how often each group of episodes is counted, [samples, groups], to the estimates, [samples]."""
 
 _LARGEST_EXPONENT = 700
+_MAGIC_RETURNS = 25
+_MAGIC_RESAMPLES = 200
+_CELLS_AT_ONCE = 2_000_000
 
 
 def logged(scores: Scores) -> Statistic:
@@ -65,6 +69,32 @@ def weighted_doubly_robust(scores: Scores) -> Statistic:
     return _plus(direct(scores), _normalised_sum(scores.episodes, bellman_errors(scores)))
 
 
+def magic(scores: Scores) -> Statistic:
+    """The blend of partial returns with the least estimated squared error (Thomas and Brunskill 2016).
+
+    Return j takes `weighted_doubly_robust`'s corrections up to step j, and trusts the model after it.
+    Resamples keep the blend that the whole sample chose.
+    """
+    assert scores.v_target is not None
+    episodes, model = scores.episodes, direct(scores)
+    corrections = _NormalisedSteps(episodes, bellman_errors(scores))
+    longest = int(episodes.lengths.max())
+    cuts = np.unique(np.linspace(0, longest, _MAGIC_RETURNS).round())
+    included = (np.arange(longest)[:, None] < cuts).astype(np.float64)
+    modelled = point_estimate(model, episodes)
+    starts = np.bincount(episodes.group, scores.v_target[episodes.first] - modelled) / len(episodes.first)
+    shares = corrections.shares(np.ones((1, episodes.groups)))
+    by_group = starts[:, None] + corrections.weighted @ (shares.T * included)
+    returns = modelled + by_group.sum(0)
+    resamples = resampled_counts(episodes, _MAGIC_RESAMPLES, seed=0)
+    wdr = np.concatenate([model(counts) + corrections(counts).sum(1) for counts in resamples])
+    low, high = np.quantile(wdr, [0.05, 0.95])
+    bias = np.abs(returns - returns.clip(min(low, returns[-1]), max(high, returns[-1])))
+    deviations = (by_group - by_group.mean(0)) * np.sqrt(episodes.groups / max(episodes.groups - 1, 1))
+    kept = included @ _shortest_blend(np.vstack([deviations, bias]))
+    return lambda counts: model(counts) + corrections(counts) @ kept
+
+
 def step_direct(scores: Scores) -> Statistic:
     """The mean over rows of the reward that the model expects of the target."""
     assert scores.reward_target is not None
@@ -109,11 +139,29 @@ ESTIMATORS = {
     "dm": Estimator(direct, "model", ("v_target",)),
     "sequential_dr": Estimator(doubly_robust, "weights", ("q_logged", "v_target")),
     "wdr": Estimator(weighted_doubly_robust, "weights", ("q_logged", "v_target")),
+    "magic": Estimator(magic, "weights", ("q_logged", "v_target")),
     "step_dm": Estimator(step_direct, "model", ("reward_target",), per_step=True),
     "step_ips": Estimator(step_inverse_propensity, "weights", per_step=True),
     "step_snips": Estimator(step_self_normalised, "weights", per_step=True),
     "step_dr": Estimator(step_doubly_robust, "weights", ("reward_logged", "reward_target"), per_step=True),
 }
+
+
+def point_estimate(statistic: Statistic, episodes: Episodes) -> float:
+    """The estimate alone, without resamples."""
+    return float(statistic(np.ones((1, episodes.groups)))[0])
+
+
+def resampled_counts(episodes: Episodes, resamples: int, seed: int) -> list[Floats]:
+    """Arguments for a `Statistic`, in pieces of bounded size: the sample itself, then its resamples."""
+    groups = episodes.groups
+    drawn = np.random.default_rng(seed).integers(groups, size=(resamples if groups > 1 else 0, groups))
+    cells = drawn + groups * np.arange(len(drawn))[:, None]
+    counts = np.vstack(
+        [np.ones(groups), np.bincount(cells.ravel(), minlength=drawn.size).reshape(-1, groups)]
+    )
+    at_once = max(1, _CELLS_AT_ONCE // int(episodes.lengths.max()))
+    return np.split(counts, range(at_once, len(counts), at_once))
 
 
 def episode_mean(episodes: Episodes, values: Floats) -> Statistic:
@@ -158,22 +206,44 @@ def _weighted_sum(episodes: Episodes, values: Floats) -> Statistic:
 
 
 def _normalised_sum(episodes: Episodes, values: Floats) -> Statistic:
-    """A step at which every weight is 0 adds nothing."""
-    log_weight, step, last = episodes.log_weight, episodes.step, episodes.last
-    group = np.repeat(episodes.group, episodes.lengths)
-    weighted, scale = _by_group_and_step(group, step, log_weight, values)
-    running, _ = _by_group_and_step(group, step, log_weight, 1.0)
-    ending, ending_scale = _by_group_and_step(episodes.group, step[last], log_weight[last], 1.0)
+    steps = _NormalisedSteps(episodes, values)
+    return lambda counts: steps(counts).sum(axis=1)
 
-    def statistic(counts: Floats) -> Floats:
+
+class _NormalisedSteps:
+    """sum(W_t * value) / sum(W_t) for each step t. A step at which every weight is 0 gives 0."""
+
+    def __init__(self, episodes: Episodes, values: Floats) -> None:
+        log_weight, step, last = episodes.log_weight, episodes.step, episodes.last
+        group = np.repeat(episodes.group, episodes.lengths)
+        self.weighted, self._scale = _by_group_and_step(group, step, log_weight, values)
+        self._running, _ = _by_group_and_step(group, step, log_weight, 1.0)
+        self._ending, self._ending_scale = _by_group_and_step(
+            episodes.group, step[last], log_weight[last], 1.0
+        )
+
+    def __call__(self, counts: Floats) -> Floats:
+        """[samples, steps]."""
+        return np.asarray((counts @ self.weighted) * self.shares(counts))
+
+    def shares(self, counts: Floats) -> Floats:
+        """[samples, steps] What a unit of `weighted` counts for."""
         with np.errstate(divide="ignore"):
-            log_total = np.log(counts @ running) + scale
-            log_ended = np.logaddexp.accumulate(np.log(counts @ ending) + ending_scale, axis=1)
+            log_total = np.log(counts @ self._running) + self._scale
+            log_ended = np.logaddexp.accumulate(np.log(counts @ self._ending) + self._ending_scale, axis=1)
         log_total[:, 1:] = np.logaddexp(log_total[:, 1:], log_ended[:, :-1])
-        shares = np.exp(np.minimum(scale - log_total, _LARGEST_EXPONENT))
-        return np.asarray(((counts @ weighted) * shares).sum(axis=1))
+        return np.asarray(np.exp(np.minimum(self._scale - log_total, _LARGEST_EXPONENT)))
 
-    return statistic
+
+def _shortest_blend(columns: Floats) -> Floats:
+    """The x >= 0 with sum 1 that minimises |columns @ x|. If nothing tells them apart, the last column."""
+    count, size = columns.shape[1], np.abs(columns).max()
+    if not 0 < size < np.inf:
+        return np.eye(count)[-1]
+    # Asking for a sum near 1 only scales the solution, because the rest of the problem is homogeneous.
+    system = np.vstack([columns / size, np.ones(count)])
+    blend, _ = nnls(system, np.append(np.zeros(len(columns)), 1), maxiter=100 * count)
+    return np.asarray(blend / blend.sum())
 
 
 def _by_group_and_step(

@@ -7,10 +7,9 @@ from scipy.special import stdtrit
 
 from timeloom.rl.cpe.clock import Floats
 from timeloom.rl.cpe.episodes import Episodes
-from timeloom.rl.cpe.estimators import Statistic
+from timeloom.rl.cpe.estimators import Statistic, resampled_counts
 
 RESAMPLES = 1000
-_CELLS_AT_ONCE = 2_000_000
 
 
 def student_factor(samples: int) -> float:
@@ -62,12 +61,7 @@ class Bootstrap:
     """One set of resamples for every statistic of a report, so that their differences are paired."""
 
     def __init__(self, episodes: Episodes, seed: int) -> None:
-        self._groups = groups = episodes.groups
-        resamples = RESAMPLES if groups > 1 else 0
-        drawn = np.random.default_rng(seed).multinomial(groups, np.full(groups, 1 / groups), resamples)
-        counts = np.vstack([np.ones(groups), drawn])
-        at_once = max(1, _CELLS_AT_ONCE // int(episodes.lengths.max()))
-        self._counts = np.split(counts, range(at_once, len(counts), at_once))
+        self._groups, self._counts = episodes.groups, resampled_counts(episodes, RESAMPLES, seed)
 
     def __call__(self, statistic: Statistic) -> Sampled:
         values = np.concatenate([statistic(counts) for counts in self._counts])

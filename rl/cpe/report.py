@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
@@ -34,6 +34,7 @@ class Headline(Interval):
 
 class Difference(Interval):
     baseline: str = "logged"
+    """Or the `model_id` of the model that it is measured against."""
 
 
 class Findings(Record):
@@ -41,7 +42,35 @@ class Findings(Record):
 
     estimates: dict[str, Estimate]
     headline: Headline | None
+    baseline: Headline | None = None
+    """The value that `difference` is measured from: `logged`, or an estimate for the baseline model."""
     difference: Difference | None
+
+
+class Candidate(Record):
+    """One of several models, as ranked on the select split."""
+
+    model: str
+    model_id: str
+    score: float
+    chosen: bool
+
+
+class ActionShare(Record):
+    """How often an action is taken in the logged states. Action vectors are counted by entry and range."""
+
+    action: str
+    logged: float
+    target: float
+
+
+class WeightBin(Record):
+    """The share of rows whose ratio of target to logged probability is above `low` and at most `high`."""
+
+    low: float
+    high: float | None
+    """The first bin holds exactly 0, and the last has no upper end."""
+    share: float
 
 
 class Report(Findings, Manifest):
@@ -62,7 +91,13 @@ class Report(Findings, Manifest):
     diagnostics: dict[str, int | float | None]
     metrics: dict[str, Findings]
     guardrails: list[dict[str, Any]] = []
-    candidates: list[dict[str, Any]] = []
+    candidates: list[Candidate] = []
+    """Best first. Empty if there was one model."""
+    probabilities: Literal["logged", "fitted"] = "logged"
+    action_shares: list[ActionShare] = []
+    weight_histogram: list[WeightBin] = []
+    overrides: list[str] = []
+    """The settings by which the user set a doubt aside."""
     verdict: Verdict
     reasons: list[str]
     config: dict[str, Any]

@@ -55,3 +55,9 @@ class Transitions:
     has_next_action: Tensor
     unit: Tensor
     """[rows] From 0 up."""
+    successor: Tensor | None = None
+    """[rows] The row of the episode's next step, or -1."""
+    ratio: Tensor | None = None
+    """[rows] The target's probability of the logged action over the logger's."""
+    logger: Tensor | None = None
+    """[rows, choices] The logger's probabilities, unless the actions are continuous."""
