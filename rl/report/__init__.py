@@ -1,0 +1,1 @@
+"""Pages for people to read: each is one HTML file that opens offline."""

@@ -1,0 +1,178 @@
+"""Charts, drawn by matplotlib as inline SVG.
+
+Each is about as wide as a phone, so its text keeps its size there. Titles and legends are HTML, and wrap.
+"""
+
+import io
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import matplotlib.style
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.backends.backend_svg import FigureCanvasSVG
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator, PercentFormatter
+from numpy.typing import ArrayLike, NDArray
+
+from timeloom.rl.report.markup import Html, number, printable, tag
+
+BLUE, GREY, DARK = "#2563c9", "#98a2b0", "#39424f"
+
+_COLOURS = (BLUE, "#e07b10", "#1a936f", "#c73e5b", "#7b52c4", "#1aa3c4", "#8a6240", "#9a9a14", DARK, GREY)
+_LINES = ("solid", "dashed", "dotted")
+_STYLE = {
+    "svg.fonttype": "none",  # Text stays text, in the reader's fonts.
+    "svg.hashsalt": "timeloom",  # The same chart gives the same bytes.
+    "text.parse_math": False,
+    "font.size": 11.5,
+    "axes.edgecolor": "#c5ccd6",
+    "axes.axisbelow": True,
+    "grid.color": "#e9ecf1",
+    **dict.fromkeys(("axes.labelcolor", "xtick.color", "ytick.color"), "#5b6675"),
+    **dict.fromkeys(("axes.spines.top", "axes.spines.right", "axes.spines.left"), False),
+    **dict.fromkeys(("xtick.major.size", "ytick.major.size"), 0),
+}
+# Lengths are in points, which are about pixels on the page.
+_WIDTH, _ROW, _LETTER, _MARGIN = 340, 22, 7, 24
+_LONGEST_LABEL = 18
+_MOST_DOTS = 20
+_LARGEST = 1e150
+"""Beyond this, matplotlib's own arithmetic on an axis can overflow."""
+
+
+class Span(NamedTuple):
+    label: str
+    value: float | None
+    lower: float | None
+    upper: float | None
+    colour: str = DARK
+    is_doubted: bool = False
+    """It is drawn hollow, and may lie off the axis, so that a wild one does not squeeze the others."""
+
+
+def line_chart(
+    title: str,
+    series: Mapping[str, tuple[ArrayLike, ArrayLike]],
+    x_label: str = "",
+    y_label: str = "",
+    log_x: bool = False,
+    log_y: bool = False,
+) -> Html:
+    """A line for each name's x and y values. What an axis cannot show, such as NaN, leaves a gap."""
+    legend = {}
+    with _drawing(150, left=58 + 16 * bool(y_label), x_label=x_label) as axes:
+        for at, (name, (x, y)) in enumerate(series.items()):
+            colour, line = legend[name] = _COLOURS[at % len(_COLOURS)], _LINES[at // len(_COLOURS) % 3]
+            dot = "." if np.size(x) <= _MOST_DOTS else ""
+            axes.plot(_drawable(x, log_x), _drawable(y, log_y), color=colour, linestyle=line, marker=dot)
+        for name, axis, is_log in (("x", axes.xaxis, log_x), ("y", axes.yaxis, log_y)):
+            if is_log and np.isfinite(axes.dataLim.extents).all():
+                axes.set(**{f"{name}scale": "log"})
+                axis.set(major_formatter=FuncFormatter(_tick), minor_locator=NullLocator())
+                if np.ptp(np.log10(axis.get_view_interval())) < 2:  # Too few powers of ten to label.
+                    axis.set_major_locator(MaxNLocator(4))
+        axes.set_ylabel(printable(y_label))
+        axes.grid(axis="y")
+        return _figure(title, axes, legend if list(series) != [title] else {})
+
+
+def bar_chart(title: str, labels: Sequence[str], series: Mapping[str, Sequence[float]]) -> Html:
+    """Shares from 0 to 1, in a row for each label. The last series stands out."""
+    colours, thickness = [*[GREY] * (len(series) - 1), BLUE], 0.72 / len(series)
+    with _rows(labels, _ROW + 12 * (len(series) - 1)) as axes:
+        for at, (shares, colour) in enumerate(zip(series.values(), colours, strict=True)):
+            places = np.arange(len(labels)) + (at - (len(series) - 1) / 2) * thickness
+            bars = axes.barh(places, shares, thickness, color=colour)
+            axes.bar_label(bars, [f"{share:.1%}" for share in shares], padding=3, size=10, color=DARK)
+        axes.set_xlim(0, 1.3 * max(max(shares) for shares in series.values()) or 1)
+        axes.xaxis.set(major_formatter=PercentFormatter(1))
+        axes.set_xticks([tick for tick in axes.get_xticks() if tick <= min(1, axes.get_xlim()[1])])
+        legend = {name: (colour, "solid") for name, colour in zip(series, colours, strict=True)}
+        return _figure(title, axes, legend if len(series) > 1 else {})
+
+
+def interval_chart(title: str, spans: Sequence[Span], reference: float | None = None) -> Html:
+    """A dot and an interval in each row, against a dashed line at `reference`."""
+    low, high = _limits(spans, reference)
+    with _rows([span.label for span in spans], _ROW) as axes:
+        axes.set_xlim(low, high)
+        if reference is not None:
+            axes.axvline(min(max(reference, low), high), color=DARK, linestyle="dashed", linewidth=1)
+        for row, span in enumerate(spans):
+            numbers = np.array([span.value, span.lower, span.upper], float)
+            value, *ends = numbers.clip(low, high)
+            axes.plot(ends, [row, row], color=span.colour, linewidth=1.2 if span.is_doubted else 2.5)
+            shape = "<" if numbers[0] < low else ">" if numbers[0] > high else "o"
+            fill = "white" if span.is_doubted else span.colour
+            axes.plot(value, row, shape, color=span.colour, markerfacecolor=fill, clip_on=False)
+        return _figure(title, axes, {})
+
+
+def _limits(spans: Sequence[Span], reference: float | None) -> tuple[float, float]:
+    """All that is trusted, and of the rest what lies near it."""
+
+    def finite(values: Sequence[float | None]) -> NDArray[np.float64]:
+        drawable = _drawable(np.array(values, float), False)
+        return drawable[~np.isnan(drawable)]
+
+    trusted = [end for span in spans if not span.is_doubted for end in (span.value, span.lower, span.upper)]
+    shown, others = finite([*trusted, reference]), finite([span.value for span in spans])
+    if len(shown):
+        reach = 5 * max(np.ptp(shown), np.abs(shown).max())
+        others = others[np.abs(others - shown.mean()) <= reach] if reach else others
+    ends = np.concatenate([shown, others]) if len(shown) or len(others) else np.zeros(1)
+    margin = max(0.08 * np.ptp(ends), 1e-3 * np.abs(ends).max())
+    margin = margin if margin > 1 / _LARGEST else 1.0
+    return ends.min() - margin, ends.max() + margin
+
+
+def _drawable(values: ArrayLike, is_log: bool) -> NDArray[np.float64]:
+    numbers = np.asarray(values, float)
+    return np.where((numbers > (0 if is_log else -_LARGEST)) & (numbers < _LARGEST), numbers, np.nan)
+
+
+def _tick(value: float, _: object) -> str:
+    return f"{value:.3g}" if abs(value) >= 1e6 else number(round(value, 12) if abs(value) > 1e-6 else value)
+
+
+@contextmanager
+def _rows(labels: Sequence[str], height: float) -> Iterator[Axes]:
+    shown = [" ".join(printable(label).split()) for label in labels]
+    shown = [each if len(each) <= _LONGEST_LABEL else f"{each[:8]}\u2026{each[-9:]}" for each in shown]
+    with _drawing(height * len(labels), left=12 + _LETTER * max(map(len, shown))) as axes:
+        axes.set_yticks(range(len(shown)), shown)
+        axes.set_ylim(len(shown) - 0.5, -0.5)
+        axes.grid(axis="x")
+        yield axes
+
+
+@contextmanager
+def _drawing(height: float, left: float, x_label: str = "") -> Iterator[Axes]:
+    """Axes with fixed margins, since a layout engine would draw everything twice."""
+    bottom = _MARGIN + 16 * bool(x_label)
+    whole = height + bottom + 8
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # The browser has its own fonts.
+        figure = Figure(figsize=(_WIDTH / 72, whole / 72))
+        axes = figure.add_axes((left / _WIDTH, bottom / whole, 1 - (left + _MARGIN) / _WIDTH, height / whole))
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set(major_locator=MaxNLocator(4, steps=[1, 2, 5, 10]), major_formatter=FuncFormatter(_tick))
+        axes.set_xlabel(printable(x_label))
+        yield axes
+
+
+def _figure(title: str, axes: Axes, legend: Mapping[str, tuple[str, str]]) -> Html:
+    """`legend` has each name's colour and kind of line."""
+    drawn, figure = io.StringIO(), axes.get_figure(root=True)
+    FigureCanvasSVG(figure).print_svg(drawn, metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    svg = Html("<svg" + drawn.getvalue().partition("<svg")[2])
+    keys = (
+        tag("span", tag("i", style=f"border-top: 3px {line} {colour}"), name)
+        for name, (colour, line) in legend.items()
+    )
+    return tag(
+        "figure", tag("figcaption", title), tag("div", *keys, class_="legend") if legend else None, svg
+    )

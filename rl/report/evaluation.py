@@ -1,0 +1,102 @@
+"""report.html: the verdict, then the evidence for it, then where the model and the data came from."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from timeloom.rl.report.markup import Html, facts, number, tag
+from timeloom.rl.report.page import page
+
+if TYPE_CHECKING:
+    from timeloom.pipeline.dataset import DatasetManifest
+    from timeloom.rl.cpe.report import Interval, Report
+    from timeloom.rl.model_files import SavedModel
+
+_VERDICTS = {
+    "better": ("The new policy is better than {}.", "good"),
+    "worse": ("The new policy is worse than {}.", "bad"),
+    "inconclusive": ("This log cannot tell whether the new policy is better than {}.", "unsure"),
+}
+
+
+def report_html(
+    report: Report, dataset: DatasetManifest | None = None, model: SavedModel | None = None
+) -> bytes:
+    """The page. A report from a score table has neither a `dataset` nor a `model`."""
+    from timeloom.rl.report import evidence, origins  # They load matplotlib, which takes a second.
+
+    return page(
+        f"Timeloom report: {report.verdict}",
+        _verdict(report),
+        evidence.estimates(report),
+        evidence.metrics(report),
+        evidence.candidates(report),
+        evidence.overlap(report),
+        origins.training(model) if model else None,
+        origins.data(dataset) if dataset else None,
+        origins.config(report, dataset, model),
+    )
+
+
+def _verdict(report: Report) -> Html:
+    sentence, tone = _VERDICTS[report.verdict]
+    failed = [each["metric"] for each in report.guardrails if not each["passed"]]
+    barred = f"A guardrail on {', '.join(dict.fromkeys(failed))} bars publishing it." if failed else None
+    first, *others = report.reasons or [None]
+    return tag(
+        "header",
+        tag(
+            "h1",
+            sentence.format("the baseline model" if _is_against_a_model(report) else "the logged policy"),
+        ),
+        tag("p", tag("strong", barred), class_="lead") if barred else None,
+        tag("p", first, class_="lead"),
+        _tiles(report),
+        tag("ul", *(tag("li", reason) for reason in others)) if others else None,
+        _scope(report),
+        class_="unsure" if barred and tone == "good" else tone,
+    )
+
+
+def _tiles(report: Report) -> Html:
+    logged, baseline, change = report.estimates["logged"], report.baseline, report.difference
+    share = ""
+    if change and change.value is not None and baseline and baseline.value and baseline.value > 0:
+        share = f" ({number(round(100 * change.value / baseline.value, 1), signed=True)}%)"
+    return tag(
+        "div",
+        _tile("Logged policy", logged if logged.reliable else None),
+        _tile("Baseline model", baseline) if _is_against_a_model(report) else None,
+        _tile(
+            f"New policy, by {report.headline.estimator}" if report.headline else "New policy",
+            report.headline,
+        ),
+        _tile("Difference", change, True, share),
+        class_="tiles",
+    )
+
+
+def _is_against_a_model(report: Report) -> bool:
+    return bool(report.config.get("baseline", "logged") != "logged")
+
+
+def _tile(label: str, interval: Interval | None, signed: bool = False, more: str = "") -> Html:
+    if interval is None:
+        return tag("div", label, tag("strong", "Unknown"), tag("small", "No estimate is reliable"))
+    ends = f"95% interval {number(interval.lower, signed)} to {number(interval.upper, signed)}"
+    return tag("div", label, tag("strong", number(interval.value, signed), more), tag("small", ends))
+
+
+def _scope(report: Report) -> Html:
+    unit = "decisions" if report.time_unit is None else f"units of {number(report.time_unit)}"
+    return facts(
+        {
+            "Judged on": f"{report.episodes:,} episodes, {report.rows:,} rows",
+            "Dates": " to ".join(dict.fromkeys(report.ds_range)) if report.ds_range else None,
+            "Horizon": f"{report.horizon:,} {unit}" if report.horizon else "none",
+            "Discount": f"{report.gamma:g}",
+            "Doubts set aside by": ", ".join(report.overrides) or None,
+            "Model": report.model_id,
+            "Dataset": report.dataset_id,
+        }
+    )
