@@ -1,0 +1,21 @@
+"""The test domains of COBS (Voloshin, Le, Jiang and Yue 2019). They register in Gymnasium on import."""
+
+import gymnasium
+
+_TIME_LIMITS = {
+    "Graph": None,
+    "GraphMC": 250,
+    "Gridworld": 25,
+    "PixelGridworld": 25,
+    "MountainCar": 250,
+    "PixelMountainCar": 250,
+}
+
+for _name, _limit in _TIME_LIMITS.items():
+    gymnasium.register(
+        f"timeloom/{_name}-v0",
+        entry_point=f"{__name__}.environments:DomainEnv",
+        vector_entry_point=f"{__name__}.environments:DomainVectorEnv",
+        max_episode_steps=_limit,
+        kwargs={"domain": _name.removeprefix("Pixel"), "pixels": _name.startswith("Pixel")},
+    )
