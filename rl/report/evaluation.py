@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from timeloom.rl.report.markup import Html, facts, number, tag
+from timeloom.rl.report.markup import Html, note, number, tag
 from timeloom.rl.report.page import page
 
 if TYPE_CHECKING:
@@ -41,7 +41,9 @@ def report_html(
 def _verdict(report: Report) -> Html:
     sentence, tone = _VERDICTS[report.verdict]
     failed = [each["metric"] for each in report.guardrails if not each["passed"]]
-    barred = f"A guardrail on {', '.join(dict.fromkeys(failed))} bars publishing it." if failed else None
+    warnings = [f"A guardrail on {', '.join(dict.fromkeys(failed))} bars publishing it."] if failed else []
+    if report.overrides:
+        warnings.append(f"Doubts were set aside by {', '.join(report.overrides)}.")
     first, *others = report.reasons or [None]
     return tag(
         "header",
@@ -49,12 +51,12 @@ def _verdict(report: Report) -> Html:
             "h1",
             sentence.format("the baseline model" if _is_against_a_model(report) else "the logged policy"),
         ),
-        tag("p", tag("strong", barred), class_="lead") if barred else None,
+        *(tag("p", tag("strong", warning), class_="lead") for warning in warnings),
         tag("p", first, class_="lead"),
         _tiles(report),
         tag("ul", *(tag("li", reason) for reason in others)) if others else None,
         _scope(report),
-        class_="unsure" if barred and tone == "good" else tone,
+        class_="unsure" if warnings and tone == "good" else tone,
     )
 
 
@@ -88,15 +90,12 @@ def _tile(label: str, interval: Interval | None, signed: bool = False, more: str
 
 
 def _scope(report: Report) -> Html:
-    unit = "decisions" if report.time_unit is None else f"units of {number(report.time_unit)}"
-    return facts(
-        {
-            "Judged on": f"{report.episodes:,} episodes, {report.rows:,} rows",
-            "Dates": " to ".join(dict.fromkeys(report.ds_range)) if report.ds_range else None,
-            "Horizon": f"{report.horizon:,} {unit}" if report.horizon else "none",
-            "Discount": f"{report.gamma:g}",
-            "Doubts set aside by": ", ".join(report.overrides) or None,
-            "Model": report.model_id,
-            "Dataset": report.dataset_id,
-        }
+    unit = "decisions" if report.time_unit is None else f"time units of {number(report.time_unit)}"
+    horizon = f"over at most {report.horizon:,} {unit}" if report.horizon else "with no horizon"
+    dates = f" ({' to '.join(dict.fromkeys(report.ds_range))})" if report.ds_range else ""
+    return note(
+        f"Values are the mean return of an episode, discounted by {report.gamma:g}, {horizon}. ",
+        f"They rest on {report.episodes:,} episodes with {report.rows:,} rows",
+        f" of the dataset {report.dataset_id}{dates}. " if report.dataset_id else " of a score table. ",
+        f"The new policy is the model {report.model_id}." if report.model_id else None,
     )

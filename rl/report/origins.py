@@ -13,7 +13,7 @@ from timeloom.pipeline.errors import listing
 from timeloom.pipeline.problems import example_line
 from timeloom.pipeline.storage import redact
 from timeloom.rl.report.charts import line_chart
-from timeloom.rl.report.markup import Html, badge, details, facts, note, number, table, tag
+from timeloom.rl.report.markup import Html, badge, details, facts, join, note, number, table, tag
 from timeloom.rl.report.page import grid, section
 
 if TYPE_CHECKING:
@@ -66,8 +66,8 @@ def _thinned(points: Sequence[tuple[float, float]]) -> tuple[NDArray[np.float64]
 def data(dataset: DatasetManifest) -> Html:
     audit, reward = dataset.audit, dataset.reward
     fates = {"Set aside": "quarantined_rows", "Duplicates": "duplicate_rows", "Filtered out": "filtered_rows"}
-    sizes = {
-        split.capitalize(): f"{size.episodes:,} episodes, {size.rows:,} rows"
+    sizes: dict[str, str] = {
+        split.capitalize(): join(f"{size.episodes:,} episodes", tag("small", f"{size.rows:,} rows"))
         for split, size in dataset.splits.items()
     }
     sizes |= {label: f"{audit[key]:,} rows" for label, key in fates.items() if audit.get(key)}
