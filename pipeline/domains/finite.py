@@ -91,7 +91,7 @@ class GridworldSettings(Settings):
 
 
 def graph(**arguments: Any) -> FiniteDomain:
-    """Layers of an odd and an even state. Action 0 aims at the next odd one, which pays 1; the even pays -1."""
+    """Layers of an odd and an even state. Action 0 aims at the next odd one. Odd pays 1, and even -1."""
     chosen = parse_settings(GraphSettings, arguments, "env_args.")
     states = np.arange(2 * chosen.horizon)
     absorbing, layer = states[-1], (states + 1) // 2
@@ -131,11 +131,12 @@ def graph_mc(**arguments: Any) -> FiniteDomain:
 
 
 def gridworld(**arguments: Any) -> FiniteDomain:
-    """An 8 by 8 board with holes, and the goal in the far corner. The actions are left, right, up and down."""
+    """An 8 by 8 board with holes, and the goal in the far corner. Actions: left, right, up and down."""
     slip = parse_settings(GridworldSettings, arguments, "env_args.").slip
     states = np.arange(len(_CELLS) + 1)
     row, column = np.divmod(states[:, None], _SIDE)
-    reached = _SIDE * (row + [0, 0, -1, 1]).clip(0, _SIDE - 1) + (column + [-1, 1, 0, 0]).clip(0, _SIDE - 1)
+    down, right = np.array([[0, 0, -1, 1], [-1, 1, 0, 0]])
+    reached = _SIDE * (row + down).clip(0, _SIDE - 1) + (column + right).clip(0, _SIDE - 1)
     reached[-1] = states[-1]
     pays = np.array([*(_PAYS[cell] for cell in _CELLS), 0])[reached]
     reached[reached == _CELLS.index("G")] = states[-1]

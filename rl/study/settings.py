@@ -1,0 +1,147 @@
+"""The settings of `study`."""
+
+from typing import Annotated, Any, Literal, Self, get_args
+
+from pydantic import ConfigDict, Field, PositiveFloat, field_validator, model_validator
+
+from timeloom.pipeline.errors import did_you_mean
+from timeloom.pipeline.settings import Fraction, Seed, Settings
+
+Method = Literal["fqe", "retrace", "tree_backup", "q_lambda", "q_reg", "mrdr", "model_based", "ih"]
+METHODS: tuple[Method, ...] = get_args(Method)
+
+MAX_HORIZON = 10_000
+MAX_RUNS = 100_000
+
+_Text = Annotated[str, Field(min_length=1)]
+_ROUNDING = 1e-6
+
+
+class StudyPolicy(Settings):
+    """At most one of `probabilities`, `function` and `model`. With none, the domain's own good policy."""
+
+    probabilities: list[Fraction] | None = None
+    """Of each action, the same in every state."""
+    function: _Text | None = None
+    """`module:name` of a function from features and allowed actions to probabilities, as for `collect`."""
+    model: _Text | None = None
+    """The folder of a trained model."""
+    temperature: PositiveFloat | None = None
+    """Draw from the softmax of that model's scores."""
+    epsilon: Fraction = 0.0
+    """The chance of a uniformly random action instead."""
+
+    @model_validator(mode="after")
+    def _is_one_policy(self) -> Self:
+        if sum(each is not None for each in (self.probabilities, self.function, self.model)) > 1:
+            raise ValueError("give only one of probabilities, function and model, and set the others to null")
+        if self.temperature and not self.model:
+            raise ValueError("a temperature needs a model")
+        if self.probabilities is not None and abs(sum(self.probabilities) - 1) > _ROUNDING:
+            raise ValueError(f"the probabilities must sum to 1, not {sum(self.probabilities):g}")
+        return self
+
+
+class FitSettings(Settings):
+    model_config = ConfigDict(populate_by_name=True)
+
+    model: Literal["tabular", "linear", "mlp", "conv"] | None = None
+    """What is fitted. By default conv for images, tabular for a discrete observation, and otherwise mlp."""
+    lambda_: Fraction = Field(0.9, alias="lambda")
+    """How fast the traces of retrace, tree_backup and q_lambda decay."""
+    epochs: Annotated[int, Field(ge=1, le=10**6)] | None = None
+    """A network's passes over the log, in batches of 128. By default as many as make 2,000 batches."""
+    width: Annotated[int, Field(ge=2, le=2048)] = 64
+    """Units in each of a network's two hidden layers."""
+    pool_steps: bool = True
+    """Learn each step's values from all rows. Turn it off if the dynamics or rewards change with the step."""
+
+
+class Conditions(FitSettings):
+    """What a grid can vary. The fit settings here serve each method that does not give its own."""
+
+    env: _Text
+    """A Gymnasium id such as `timeloom/Graph-v0`, or `module:Name`. Its actions must be discrete."""
+    env_args: dict[str, Any] = {}
+    """Keyword arguments for the environment."""
+    logging: StudyPolicy
+    """The policy that makes the log."""
+    target: StudyPolicy
+    """The policy whose value is estimated."""
+    episodes: Annotated[int, Field(ge=2, le=10**7)] = 256
+    """The size of each log. A list of sizes is an axis of the grid."""
+    horizon: Annotated[int, Field(ge=1, le=MAX_HORIZON)] | None = None
+    """The logged steps that a return covers. By default the environment's time limit."""
+    gamma: Fraction = 0.98
+    """The discount for each logged step."""
+    frame_skip: Annotated[int, Field(ge=1, le=1000)] = 1
+    """Repeat each action this often, as one logged step whose reward is the sum over this number."""
+    last_reward_only: bool = False
+    """Log only the last repeat's reward, or 0 if the episode ended before it."""
+    frame_stack: Annotated[int, Field(ge=1, le=32)] = 1
+    """The methods see this many of the latest logged observations. The policies see one."""
+    images: bool | _Text = False
+    """Show the methods images: true for the domain's own, or `module:name` of a function that draws them."""
+    process_state: _Text | None = None
+    """`module:name` of a function from observations, or their images, to what the methods see."""
+    absorbing_state: Any = None
+    """The observation that pads finished episodes for ih. By default a state of its own."""
+    estimate_propensities: bool = False
+    """Fit the logging policy to the log with `model`, and use that in place of the true probabilities."""
+    methods: tuple[Method, ...] = METHODS
+    """`all`, or a list. The estimators that need no fit always run."""
+    fqe: FitSettings = FitSettings()
+    """Fitted Q evaluation."""
+    retrace: FitSettings = FitSettings()
+    """Retrace(lambda)."""
+    tree_backup: FitSettings = FitSettings()
+    """Tree-Backup(lambda)."""
+    q_lambda: FitSettings = FitSettings()
+    """Q^pi(lambda)."""
+    q_reg: FitSettings = FitSettings()
+    """Regression on importance-weighted returns."""
+    mrdr: FitSettings = FitSettings()
+    """More robust doubly robust: the Q that leaves DR the least variance."""
+    model_based: FitSettings = FitSettings()
+    """Dynamic programming in a fitted model of the environment."""
+    ih: FitSettings = FitSettings()
+    """Weights on states, in place of products of ratios."""
+    truth_episodes: Annotated[int, Field(ge=2, le=10**8)] = 10_000
+    """Rollouts for each policy's value where it cannot be solved exactly; at least `episodes`."""
+
+    @field_validator("methods", mode="before")
+    @classmethod
+    def _names_methods(cls, given: Any) -> Any:
+        names = METHODS if given in ("all", ["all"]) else [given] if isinstance(given, str) else given
+        if not isinstance(names, list | tuple):
+            raise ValueError("it is `all` or a list; a method's own settings go under its name, at the top")
+        for name in names:
+            if name not in METHODS:
+                raise ValueError(f'unknown method "{name}". {did_you_mean(str(name), METHODS)}')
+        return [name for name in METHODS if name in names]
+
+    def fit(self, method: Method) -> FitSettings:
+        own: FitSettings = getattr(self, method)
+        sources = {key: own if key in own.model_fields_set else self for key in FitSettings.model_fields}
+        return FitSettings(**{key: getattr(source, key) for key, source in sources.items()})
+
+
+class Schedule(Settings):
+    """Which runs there are, and where they happen."""
+
+    grid: dict[str, Annotated[list[Any], Field(min_length=1)]] = {}
+    """For each setting, such as `env_args.slip`, the values to try. Every combination runs."""
+    seeds: Annotated[int, Field(ge=1, le=MAX_RUNS)] = 10
+    """How many logs are drawn for each combination."""
+    seed: Seed = 0
+    """The first of those seeds."""
+    workers: Annotated[int, Field(ge=1, le=1024)] | None = None
+    """Processes on this machine. By default one for each core."""
+    master: _Text | None = None
+    """Run on Spark instead: its master, or a Spark Connect `sc://` URL."""
+    conf: dict[str, Any] = {}
+    """Spark settings for a new session."""
+
+
+class StudySettings(Schedule, Conditions):
+    pass

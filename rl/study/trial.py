@@ -1,0 +1,107 @@
+"""One run: a log from one seed, and every estimate from it. The estimators are those of `evaluate`."""
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from timeloom.rl.cpe.clock import Floats
+from timeloom.rl.cpe.episodes import Scores
+from timeloom.rl.cpe.estimators import ESTIMATORS, point_estimate
+from timeloom.rl.study import tabular
+from timeloom.rl.study.experiment import Experiment
+from timeloom.rl.study.logs import Log, draw_log
+from timeloom.rl.study.playing import returns
+from timeloom.rl.study.settings import FitSettings, Method
+
+WITHOUT_A_MODEL = ("logged", "is", "pdis", "wis", "pdwis")
+WITH_A_Q_MODEL = ("dm", "sequential_dr", "wdr", "magic")
+ON_POLICY = "on_policy"
+
+_LONGEST_ERROR = 300
+
+Estimate = dict[str, Any]
+"""An `estimate`, or else an `error`; and the CPU `seconds` that it took, with the fit behind it."""
+
+
+def run_trial(experiment: Experiment, seed: int) -> dict[str, Estimate]:
+    """By name: an estimator's own, or `method.estimator`."""
+    settings = experiment.settings
+    log = draw_log(experiment, settings.episodes, [seed, 1])
+    if settings.estimate_propensities:
+        log = replace(log, logger=_propensities(log, settings, seed))
+    found = {ON_POLICY: _attempt(lambda: returns(experiment, "target", settings.episodes, [seed, 2]).mean())}
+    plain = Scores(log.episodes, log.reward)
+    found |= {name: _attempt(partial(_estimate, name, plain)) for name in WITHOUT_A_MODEL}
+    for method in settings.methods:
+        if method == "ih":
+            found[method] = _attempt(partial(_infinite_horizon, log, settings.fit(method), seed))
+        else:
+            found |= _through_q(log, method, settings.fit(method), seed)
+    return found
+
+
+def _through_q(log: Log, method: Method, fit: FitSettings, seed: int) -> dict[str, Estimate]:
+    fitted: list[Scores] = []
+
+    def fit_scores() -> float:
+        if fit.model == "tabular":
+            q = tabular.Q_METHODS[method](log if fit.pool_steps else log.apart_by_step(), fit.lambda_)
+        else:
+            from timeloom.rl.study import neural
+
+            q = neural.q_values(log, method, fit, seed)
+        fitted.append(Scores(log.episodes, log.reward, log.at_logged(q), (log.target * q).sum(1)))
+        return 0.0
+
+    fitting = _attempt(fit_scores)
+    return {
+        f"{method}.{name}": _attempt(partial(_estimate, name, fitted[0]), fitting["seconds"])
+        if fitted
+        else fitting
+        for name in WITH_A_Q_MODEL
+    }
+
+
+def _infinite_horizon(log: Log, fit: FitSettings, seed: int) -> float:
+    """(sum_t gamma^t) * sum(gamma^t w p r) / sum(gamma^t w p), padding included."""
+    log = log.padded()
+    if fit.model == "tabular":
+        ratios = tabular.occupancy_ratios(log if fit.pool_steps else log.apart_by_step())
+    else:
+        from timeloom.rl.study import neural
+
+        ratios = neural.occupancy_ratios(log, fit, seed)
+    weighted = replace(log.episodes, log_ratio=np.log(log.episodes.discount * ratios * log.ratio))
+    return float(log.episodes.discount[: log.horizon].sum()) * _estimate(
+        "step_snips", Scores(weighted, log.reward)
+    )
+
+
+def _propensities(log: Log, fit: FitSettings, seed: int) -> Floats:
+    if fit.model == "tabular":
+        return tabular.propensities(log if fit.pool_steps else log.apart_by_step())
+    from timeloom.rl.study import neural
+
+    return neural.propensities(log, fit, seed)
+
+
+def _estimate(name: str, scores: Scores) -> float:
+    return point_estimate(ESTIMATORS[name].statistic(scores), scores.episodes)
+
+
+def _attempt(work: Callable[[], float], spent: float = 0.0) -> Estimate:
+    start, estimate, problem = time.process_time(), None, None
+    try:
+        with np.errstate(all="ignore"):
+            value = float(work())
+        if np.isfinite(value):
+            estimate = value
+        else:
+            problem = "the estimate is not finite: its weights or values overflowed, or every weight is 0"
+    except Exception as error:  # One estimator's failure must not end the study.
+        problem = f"{type(error).__name__}: {error}"[:_LONGEST_ERROR]
+    return {"estimate": estimate, "error": problem, "seconds": spent + time.process_time() - start}
