@@ -143,6 +143,12 @@ class TrainSettings(Settings):
     """Updates between entries in the metrics, checks for divergence and calls of `on_metrics`."""
     checkpoint_every: PositiveInt = 1_000
     """Updates between checkpoints."""
+    cpe: bool = True
+    """From a dataset: evaluate the policy on the select split as it trains, into the metrics."""
+    cpe_every: PositiveInt | None = None
+    """Updates between those evaluations. By default an epoch, and at least 1,000."""
+    keep: Literal["last", "best"] = "last"
+    """The weights to save: the last, or those that scored best on the select split. In `run`, `best`."""
 
     @model_validator(mode="after")
     def _on_policy_batches_fit_a_round(self) -> Self:
@@ -161,6 +167,8 @@ RESUMABLE = frozenset(
         "reader_threads",
         "log_every",
         "checkpoint_every",
+        "cpe",
+        "cpe_every",
         "warm_start",
         "policy",
     }

@@ -15,6 +15,9 @@ Entry = dict[str, float]
 """`step`, `time` and the statistics."""
 
 
+_PLACE = ("step", "time")
+
+
 class Journal:
     """Keeps the curves in `folder` up to date: at once on a local disk, and elsewhere at each `save`."""
 
@@ -31,6 +34,11 @@ class Journal:
                     stream.write(content)
         return self.entries[-1]
 
+    def latest(self) -> dict[str, float]:
+        """The statistics of the last step that has any."""
+        last = (entry for entry in self.entries if entry["step"] == self.entries[-1]["step"])
+        return {name: value for entry in last for name, value in entry.items() if name not in _PLACE}
+
     def save(self, folder: Location | None = None) -> None:
         if folder or not self._folder.is_local:
             for name, content in _files(self.entries, is_start=True).items():
@@ -43,9 +51,7 @@ def _files(entries: list[Entry], is_start: bool) -> dict[str, bytes]:
     if is_start:
         writer.write(Event(file_version="brain.Event:2").SerializeToString())
     for entry in entries:
-        scalars = [
-            Summary.Value(tag=k, simple_value=v) for k, v in entry.items() if k not in ("step", "time")
-        ]
+        scalars = [Summary.Value(tag=k, simple_value=v) for k, v in entry.items() if k not in _PLACE]
         event = Event(wall_time=entry["time"], step=int(entry["step"]), summary=Summary(value=scalars))
         writer.write(event.SerializeToString())
     return {

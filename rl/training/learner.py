@@ -1,7 +1,8 @@
 """One update of a model: gradients, optimizer steps, target networks and the average of the weights."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -36,6 +37,8 @@ class Learner:
         self._targets = _weights(networks[_TARGET + name].eval() for name in followed)
         self._weights = _weights(learned.values()) if settings.average_steps > 1 else []
         self._average = [weight.clone() for weight in self._weights]
+        self.best: dict[str, Tensor] = {}
+        """The best checkpoint so far: its `score`, its `step` and its weights."""
         self._totals: dict[str, Tensor] = {}
         self._counts: Counter[str] = Counter()
         self._descend: dict[bool, Callable[[Sequence[Batch]], list[str]]] = {
@@ -67,16 +70,38 @@ class Learner:
         self._counts.clear()
         return means
 
-    def finish(self) -> None:
-        """Put the averaged weights into the model."""
-        for weight, average in zip(self._weights, self._average, strict=True):
-            weight.copy_(average)
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        """For the block, the model has the averaged weights."""
+        learned = [weight.clone() for weight in self._weights]
+        _assign(self._weights, self._average)
+        try:
+            yield
+        finally:
+            _assign(self._weights, learned)
+
+    def keep_if_best(self, score: float) -> None:
+        """Of equal checkpoints, the later one is kept."""
+        if not self.best or score >= float(self.best["score"]):
+            weights = {name: tensor.clone() for name, tensor in self.model.networks.state_dict().items()}
+            marks = {"score": torch.tensor(score, dtype=torch.float64), "step": torch.tensor(self.step)}
+            self.best = weights | marks
+
+    def finish(self) -> int:
+        """Put the weights to save into the model, and return the step that they are from."""
+        if not self.best:
+            _assign(self._weights, self._average)
+            return self.step
+        networks = self.model.networks
+        networks.load_state_dict({name: self.best[name] for name in networks.state_dict()})
+        return int(self.best["step"])
 
     def state(self) -> dict[str, Tensor]:
         """All that the next update depends on, but for its batch."""
         parts: dict[str, Mapping[str, Tensor]] = {
             "weights": self.model.networks.state_dict(),
             "average": {str(index): weight for index, weight in enumerate(self._average)},
+            "best": self.best,
             "random": {"cpu": torch.get_rng_state()},
             **{f"optimizer_{name}": descent.state() for name, descent in self._descents.items()},
         }
@@ -89,7 +114,7 @@ class Learner:
             prefix = f"{name}/"
             return {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
 
-        self.step = step
+        self.step, self.best = step, part("best")
         self.model.networks.load_state_dict(part("weights"))
         for index, average in enumerate(self._average):
             average.copy_(state[f"average/{index}"])
@@ -115,6 +140,11 @@ class Learner:
         if delayed and self._targets:
             torch._foreach_lerp_(self._targets, self._leaders, self.model.settings.target_rate)
         return list(losses)
+
+
+def _assign(weights: list[Tensor], values: list[Tensor]) -> None:
+    for weight, value in zip(weights, values, strict=True):
+        weight.copy_(value)
 
 
 def _weights(networks: Iterable[nn.Module]) -> list[Tensor]:

@@ -12,13 +12,18 @@ from timeloom.rl.algorithms.algorithm import VALUE
 from timeloom.rl.model import Model
 from timeloom.rl.training.feed import Feed
 from timeloom.rl.training.learner import Learner
+from timeloom.rl.training.watching import Watch
 
 _VALUE_MARGIN = 10
 """How many times the largest possible return a mean value may reach before training counts as diverged."""
 
 
 def run_loop(
-    learner: Learner, feed: Feed, record: Callable[[dict[str, float]], None], save: Callable[[], None]
+    learner: Learner,
+    feed: Feed,
+    watch: Watch,
+    record: Callable[[dict[str, float]], None],
+    save: Callable[[], None],
 ) -> bool:
     """Update until the steps are done or the feed ends. False: a signal stopped it, after a last `save`."""
     model, settings = learner.model, learner.model.settings
@@ -26,7 +31,7 @@ def run_loop(
     def report() -> None:
         if statistics := learner.statistics():
             _check(model, statistics, feed.largest_reward, learner.step)
-            record(statistics | feed.statistics())
+            record(statistics | feed.statistics() | (watch.look() if watch.is_due else {}))
 
     with (
         closing(feed.batches(model, learner.step)) as batches,
@@ -38,7 +43,7 @@ def run_loop(
             advance(1)
             stopping = interrupted.is_set()
             saving = stopping or learner.step % settings.checkpoint_every == 0
-            if saving or learner.step % settings.log_every == 0:
+            if saving or watch.is_due or learner.step % settings.log_every == 0:
                 report()  # First, so that diverged weights never replace a good checkpoint.
             if saving:
                 save()

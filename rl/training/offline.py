@@ -25,7 +25,7 @@ from timeloom.rl.training.returns import episode_returns
 
 class DatasetFeed:
     def __init__(self, dataset: Dataset) -> None:
-        self._dataset, self._manifest = dataset, dataset.manifest
+        self.dataset, self._manifest = dataset, dataset.manifest
         self.source, self.description = dataset.manifest.dataset_id, f"the dataset at {dataset.folder}"
         self.largest_reward = max(-dataset.manifest.reward.low, dataset.manifest.reward.high)
 
@@ -37,7 +37,7 @@ class DatasetFeed:
 
     def batches(self, model: Model, steps_done: int) -> Generator[Batch]:
         settings, algorithm = model.settings, model.algorithm
-        files = ParquetFiles(self._dataset, "train")
+        files = ParquetFiles(self.dataset, "train")
         returns = None
         if isinstance(settings, PolicyGradientSettings):
             returns = _returns(files, model, settings)

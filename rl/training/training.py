@@ -35,6 +35,7 @@ from timeloom.rl.training.loop import run_loop
 from timeloom.rl.training.offline import DatasetFeed
 from timeloom.rl.training.online import EnvironmentFeed
 from timeloom.rl.training.torch_state import isolated_torch, pick_device
+from timeloom.rl.training.watching import Watch
 
 OnMetrics = Callable[[dict[str, float]], None]
 Checkpoint = tuple[Progress, dict[str, Tensor]]
@@ -150,6 +151,8 @@ def _train(
         weights = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
         if settings.threads is None and weights * settings.batch_size < _WORK_FOR_THREADS:
             torch.set_num_threads(1)
+        dataset = feed.dataset if isinstance(feed, DatasetFeed) else None
+        watch = Watch(learner, dataset)
         with _workshop(output, keep=checkpoint is not None) as workshop:
             journal = Journal(workshop, list(checkpoint[0].entries) if checkpoint else [])
 
@@ -163,26 +166,30 @@ def _train(
                 journal.save()
 
             started = time.perf_counter()
-            if not run_loop(learner, feed, record, save):
+            if not run_loop(learner, feed, watch, record, save):
                 raise KeyboardInterrupt(
                     f"training was stopped at step {learner.step:,}. Go on with --resume."
                 )
-            seconds = time.perf_counter() - started
+            seconds = time.perf_counter() - started - watch.seconds
             with drafting(output, ModelManifest, overwrite=True) as draft:
                 write_checkpoint(draft.folder, learner, feed.source, journal.entries)
+                # After the checkpoint, so that it leaves no mark on a resume.
+                if closing := watch.last_look():
+                    record(closing)
                 journal.save(draft.folder)
-                learner.finish()
-                dataset_id = feed.source if isinstance(feed, DatasetFeed) else None
-                manifest = publish_model(draft, model, steps=learner.step, dataset_id=dataset_id)
+                kept = learner.finish()
+                manifest = publish_model(
+                    draft, model, steps=kept, dataset_id=feed.source if dataset else None
+                )
             workshop.remove()
-    last = journal.entries[-1] if journal.entries else {}
     return {
         "steps": learner.step,
         "steps_per_second": (learner.step - first_step) / seconds,
+        "kept_step": kept,
         "algorithm": settings.algorithm,
         "model_id": manifest.model_id,
         "device": device.type,
-        "metrics": {name: value for name, value in last.items() if name not in ("step", "time")},
+        "metrics": journal.latest(),
     }
 
 

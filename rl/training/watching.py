@@ -1,0 +1,53 @@
+"""CPE on the select split while a model trains, and the checkpoint that it favours."""
+
+import math
+import time
+
+from timeloom.pipeline.dataset import Dataset
+from timeloom.pipeline.errors import TimeloomError
+from timeloom.pipeline.progress import log
+from timeloom.rl.cpe.ranking import SCORE, Ranker
+from timeloom.rl.training.learner import Learner
+
+_SHORTEST_INTERVAL = 1_000
+"""In updates. An epoch of a small dataset would take less time than its evaluation."""
+
+
+class Watch:
+    """Without a dataset, or without a select split, it never looks."""
+
+    def __init__(self, learner: Learner, dataset: Dataset | None) -> None:
+        self._learner, settings = learner, learner.model.settings
+        self.seconds = 0.0
+        self._ranker: Ranker | None = None
+        self._interval = self._first = settings.cpe_every or _SHORTEST_INTERVAL
+        if dataset and settings.cpe and dataset.manifest.splits["select"].rows:
+            self._ranker = Ranker(dataset, settings.gamma, settings.time_unit, settings.seed)
+            epoch = math.ceil(
+                dataset.manifest.splits["train"].rows / settings.batch_size / settings.accumulate
+            )
+            self._interval = settings.cpe_every or max(epoch, _SHORTEST_INTERVAL)
+
+    @property
+    def is_due(self) -> bool:
+        return self._ranker is not None and self._learner.step % self._interval == 0
+
+    def look(self) -> dict[str, float]:
+        """Evaluate the weights that would be saved now. A failure ends the looking, not the training."""
+        if self._ranker is None:
+            return {}
+        learner, started = self._learner, time.perf_counter()
+        try:
+            with learner.averaged():
+                statistics = self._ranker(learner.model)
+                if learner.model.settings.keep == "best":
+                    learner.keep_if_best(statistics[SCORE])
+        except TimeloomError as error:
+            log.warning("Training goes on without CPE, and keeps its last weights: %s", error)
+            self._ranker, learner.best, statistics = None, {}, {}
+        self.seconds += time.perf_counter() - started
+        return statistics
+
+    def last_look(self) -> dict[str, float]:
+        """At the end of training, unless that was very short or has just been looked at."""
+        return {} if self.is_due or self._learner.step < self._first else self.look()
