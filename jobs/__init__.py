@@ -7,6 +7,7 @@ from timeloom.pipeline.exports import lazy_exports
 if TYPE_CHECKING:
     from timeloom.jobs.predicting import predict
     from timeloom.jobs.runs import run
+    from timeloom.jobs.studying import study
 
-__all__ = ["predict", "run"]
-__getattr__ = lazy_exports(__name__, {"predict": "predicting", "run": "runs"})
+__all__ = ["predict", "run", "study"]
+__getattr__ = lazy_exports(__name__, {"predict": "predicting", "run": "runs", "study": "studying"})

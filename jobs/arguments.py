@@ -147,12 +147,13 @@ def _train(parser: _Parser) -> None:
 def _evaluate(parser: _Parser) -> None:
     """estimate from logs whether a policy beats the logged one"""
     parser.flag("--data DIR", "the dataset")
-    parser.flag("--model MODEL...", _MODEL)
+    parser.flag("--model MODEL...", f"{_MODEL}; of several, the best on the select split is judged")
     parser.flag("--scores FILE", "a score table, in place of --data and --model")
     parser.output()
     parser.flag("--gamma G", "the discount (default: the model's)")
     parser.flag("--time-unit U", "for --scores: discount by gamma^(time_diff/U)")
     parser.flag("--horizon H", "how many steps a return covers")
+    parser.flag("--baseline logged|MODEL", "the policy to beat (default: the logged one)")
     parser.flag("--min-effect X", "the gain that counts as better")
     parser.seed()
 
@@ -184,6 +185,15 @@ def _predict(parser: _Parser) -> None:
     parser.flag("--split-by COLUMN", "for --scores: the unit that intervals resample")
 
 
+def _study(parser: _Parser) -> None:
+    """test estimators where the truth is known"""
+    parser.add_argument("config", metavar="CONFIG", help="a YAML file, or graph4, graph16 or gridworld")
+    parser.output()
+    parser.flag("--workers N", "processes on this machine (default: one for each core)")
+    parser.seed()
+    parser.spark()
+
+
 def _scripts(parser: _Parser) -> None:
     """print the folder of the spark-submit scripts"""
 
@@ -200,6 +210,7 @@ _COMMANDS = (
     _rollout,
     _export,
     _predict,
+    _study,
     _import_minari,
     _export_minari,
     _scripts,

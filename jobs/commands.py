@@ -66,9 +66,7 @@ def _evaluate(
         return rl.evaluate_scores(scores, **settings)
     if scores is not None or data is None or model is None:
         raise UsageError("evaluate takes either --data and --model, or --scores and --gamma")
-    if len(model) > 1:
-        raise UsageError("evaluate takes one --model")
-    return rl.evaluate(data, model[0], **settings)
+    return rl.evaluate(data, model, **settings)
 
 
 _COMMANDS: dict[str, Callable[..., Result]] = {
@@ -83,6 +81,7 @@ _COMMANDS: dict[str, Callable[..., Result]] = {
     "rollout": rollout_model,
     "export": lambda **values: rl.export(**values),
     "predict": lambda model, input, **values: jobs.predict(model, input, **values),
+    "study": lambda **values: jobs.study(**values),
     "import-minari": lambda **values: pipeline.import_minari(**values),
     "export-minari": lambda input, dataset, **values: pipeline.export_minari(input, dataset, **values),
     "scripts": lambda **_: {"folder": str(Path(__file__).resolve().parent)},

@@ -6,12 +6,11 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, PositiveFloat, model_validator
 
-from timeloom.jobs.yaml_text import read_yaml
+from timeloom.jobs.yaml_text import config_file, read_yaml
 from timeloom.pipeline.collection.settings import CollectSettings, Count, RolloutSettings
-from timeloom.pipeline.errors import UsageError, listing
 from timeloom.pipeline.etl_settings import PrepareSettings, TimelineSettings
 from timeloom.pipeline.settings import Seed, Settings, merged, parse_settings
-from timeloom.pipeline.storage import Location, PathLike
+from timeloom.pipeline.storage import PathLike
 from timeloom.rl.algorithms.registry import check_settings
 from timeloom.rl.cpe.settings import EvaluateSettings
 from timeloom.rl.serving.settings import PublishSettings
@@ -76,25 +75,15 @@ class RunConfig(Settings):
         section = getattr(self, name)
         own = section if isinstance(section, dict) else section.model_dump(mode="json", exclude_unset=True)
         spark = {"master": self.master, "conf": self.conf} if name in ("timeline", "prepare") else {}
-        return merged({"seed": self.seed}, spark, own)
+        return merged({"seed": self.seed}, spark, {"keep": "best"} if name == "train" else {}, own)
 
 
 def load_config(config: PathLike | Mapping[str, Any], overrides: Mapping[str, Any]) -> RunConfig:
     """Check every stage's settings, so that a mistake in the last costs no time."""
-    given = config if isinstance(config, Mapping) else read_yaml(_config_file(config))
+    given = config if isinstance(config, Mapping) else read_yaml(config_file(config, _BUILT_IN))
     # A section with nothing under it is YAML's null, and means the stage with its defaults.
     sections = RunConfig.model_fields.keys() - {"seed", "master", "input"}
     given = {key: {} if value is None and key in sections else value for key, value in given.items()}
     checked = parse_settings(RunConfig, merged(given, overrides))
     check_settings(checked.train, "train.")
     return checked
-
-
-def _config_file(config: PathLike) -> Location:
-    built_in = {file.stem: file for file in sorted(_BUILT_IN.glob("*.yaml"))}
-    file = Location.of(config)
-    if config in built_in and not file.fs.isfile(file.path):
-        return Location.of(built_in[str(config)])
-    if not file.exists():
-        raise UsageError(f"there is no config at {file}. The built-in ones are: {listing(built_in)}.")
-    return file

@@ -100,7 +100,12 @@ def _evaluate(
     config: RunConfig, ledger: Ledger, dataset: Location, model: Location, output: Location
 ) -> Result:
     settings = config.stage("evaluate")
-    inputs = [settings, read_manifest(dataset, DatasetManifest).dataset_id, fingerprint(model)]
+    baseline = None if config.evaluate.baseline == "logged" else config.evaluate.baseline
+    inputs = [
+        settings,
+        read_manifest(dataset, DatasetManifest).dataset_id,
+        *map(fingerprint, (model, baseline)),
+    ]
 
     def work(_: bool) -> Result:
         return rl.evaluate(dataset.url, model.url, output.url, overwrite=True, **settings)

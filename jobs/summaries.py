@@ -9,7 +9,7 @@ from timeloom.pipeline.problems import example_line
 Result = dict[str, Any]
 Lines = Iterator[str]
 
-_MOST_FEATURES = 12
+_MOST_FEATURES, _MOST_CELLS, _MOST_ESTIMATORS = 12, 6, 10
 
 
 def print_summary(command: str, result: Result) -> None:
@@ -75,6 +75,8 @@ def _feature_table(features: list[Result], title: str = "feature") -> Lines:
 def _train(result: Result) -> Lines:
     speed = f"{result['steps_per_second']:,.0f} a second on {result['device']}"
     yield f"{result['algorithm']}: {result['steps']:,} steps, {speed}; model {result['model_id']}"
+    if result["kept_step"] != result["steps"]:
+        yield f"Kept the weights of step {result['kept_step']:,}, the best on the select split"
     if result["metrics"]:
         yield ", ".join(
             f"{name.replace('_', ' ')} {_number(value)}" for name, value in result["metrics"].items()
@@ -84,6 +86,9 @@ def _train(result: Result) -> Lines:
 def _evaluate(report: Result) -> Lines:
     yield f"Verdict: {report['verdict']}"
     yield from report["reasons"]
+    if report["candidates"]:
+        ranked = [(each["model"], _number(each["score"])) for each in report["candidates"]]
+        yield from _table([("model (the first is judged)", "score on the select split"), *ranked])
     horizon = f"a horizon of {report['horizon']:,}" if report["horizon"] else "no horizon"
     yield f"Returns of {report['episodes']:,} episodes, with gamma {report['gamma']:g} and {horizon}:"
     estimates = report["estimates"]
@@ -115,6 +120,23 @@ def _predict(result: Result) -> Lines:
         if result["quarantine"]:
             yield f"{result['quarantined_rows']:,} rows were set aside in {result['quarantine']}"
         yield from (f"note: {note}" for note in result["notes"])
+
+
+def _study(result: Result) -> Lines:
+    for cell in result["cells"][:_MOST_CELLS]:
+        where = "".join(f"{key} {value}; " for key, value in cell["settings"].items())
+        yield f"{where}true value {_number(cell['truth'])}; logging policy {_number(cell['logging_value'])}"
+        rows = [
+            (name, *(_number(errors[key]) for key in ("relative_mse", "bias", "variance")))
+            for name, errors in list(cell["estimators"].items())[:_MOST_ESTIMATORS]
+        ]
+        yield from (
+            f"  {line}" for line in _table([("estimator", "relative MSE", "bias", "variance"), *rows])
+        )
+    for failure in result["failures"]:
+        yield f"{failure['estimator']} failed in {failure['runs']:,} runs: {failure['error']}"
+    resumed = f", {result['resumed_runs']:,} of them done earlier" if result["resumed_runs"] else ""
+    yield f"{result['runs']:,} runs{resumed}. Every setting and estimator is in {result['page']}"
 
 
 def _run(results: Result) -> Lines:
@@ -177,5 +199,6 @@ _SUMMARIES: dict[str, Callable[[Result], Iterable[str]]] = {
     "export": _export,
     "publish": _export,
     "predict": _predict,
+    "study": _study,
     "scripts": lambda result: [result["folder"]],
 }

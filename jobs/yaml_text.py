@@ -1,12 +1,13 @@
 """YAML without its surprises: `no`, `007` and `2026-01-31` stay text, and a repeated key is an error."""
 
 import re
+from pathlib import Path
 from typing import Any
 
 import yaml
 
-from timeloom.pipeline.errors import UsageError
-from timeloom.pipeline.storage import Location
+from timeloom.pipeline.errors import UsageError, listing
+from timeloom.pipeline.storage import Location, PathLike
 
 MAX_BYTES = 2**20
 MAX_DEPTH = 32
@@ -16,6 +17,17 @@ MAX_VALUES = 100_000
 _INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]*(_[0-9]{3})*)")
 _DECIMAL = re.compile(r"[-+]?(([0-9]+\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+)")
 _WORDS = {"true": True, "false": False, "null": None, "~": None, "": None}
+
+
+def config_file(config: PathLike, built_in: Path) -> Location:
+    """A file, or else the one of that name in the folder `built_in`."""
+    named = {file.stem: file for file in sorted(built_in.glob("*.yaml"))}
+    file = Location.of(config)
+    if config in named and not file.fs.isfile(file.path):
+        return Location.of(named[str(config)])
+    if not file.exists():
+        raise UsageError(f"there is no config at {file}. The built-in ones are: {listing(named)}.")
+    return file
 
 
 def read_yaml(file: Location) -> dict[str, Any]:

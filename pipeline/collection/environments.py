@@ -20,7 +20,12 @@ Env = gymnasium.Env[Any, Any]
 EnvLike = str | Env | Callable[..., Any] | Any
 """An id, `module:Name`, a function or class that builds an environment, or an environment of either Gym."""
 
-_PACKAGES = {"MiniGrid-": "minigrid", "BabyAI-": "minigrid", "ALE/": "ale_py"}  # They register on import.
+_PACKAGES = {  # They register their environments on import.
+    "MiniGrid-": "minigrid",
+    "BabyAI-": "minigrid",
+    "ALE/": "ale_py",
+    "timeloom/": "timeloom.pipeline.domains",
+}
 
 
 @dataclass(frozen=True)
@@ -88,7 +93,7 @@ def _is_environment(env: Any) -> bool:
 def _named(text: str, arguments: Mapping[str, Any]) -> Recipe:
     module_name, _, name = text.rpartition(":")
     package = module_name or next((to for start, to in _PACKAGES.items() if name.startswith(start)), None)
-    module = _import(package, text) if package else None
+    module = import_module(package, f"the environment {text}") if package else None
     if module_name and (callable(found := getattr(module, name, None)) or _is_environment(found)):
         return replace(find_recipe(found, arguments), name=text)
     registry = _registry(only_legacy=module_name == "gym")
@@ -127,12 +132,12 @@ def _call_entry_point(entry_point: Any, arguments: Mapping[str, Any]) -> Any:
     return (entry_point if callable(entry_point) else load_env_creator(entry_point))(**arguments)
 
 
-def _import(module: str, env: str) -> ModuleType:
+def import_module(module: str, purpose: str) -> ModuleType:
     """Import an installed module, or else one in the working folder, as `python -m` would find it."""
     folder = str(Path.cwd())
     sys.path.append(folder)
     try:
-        with blaming(f'cannot import "{module}" for the environment {env}', UsageError):
+        with blaming(f'cannot import "{module}" for {purpose}', UsageError):
             return importlib.import_module(module)
     finally:
         del sys.path[len(sys.path) - 1 - sys.path[::-1].index(folder)]
