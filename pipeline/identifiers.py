@@ -5,6 +5,7 @@ Stored timelines rely on these formulas. `spark/sources/identifiers.py` has them
 
 import re
 import unicodedata
+from collections.abc import Iterable
 from zlib import crc32
 
 NUMBER = r"^(?:0|-?[1-9][0-9]{0,18})$"
@@ -33,6 +34,20 @@ def item_id(text: str) -> int:
 
 def category_code(text: str) -> int:
     return crc32(text.encode()) % CODES + 1
+
+
+def assign_codes(texts: Iterable[str]) -> dict[str, int]:
+    """Of texts that would share a code, the first in sorted order keeps it and the others get free ones."""
+    codes = {text: category_code(text) for text in sorted(set(map(composed, texts)))}
+    taken, seen = set(codes.values()), set()
+    for text, code in codes.items():
+        if code in seen:
+            while code in taken:
+                code = code % CODES + 1
+            codes[text] = code
+            taken.add(code)
+        seen.add(code)
+    return codes
 
 
 def composed(text: str) -> str:

@@ -51,7 +51,7 @@ def audit(steps: Steps, part: Column | None = None) -> Audit:
     problems = [*_row_problems(steps, totals, rows), *_table_problems(steps, totals)]
     notes = list(steps.notes)
     if totals.rows and not totals.rows_with_probability:
-        notes.append("the table has no action_probability, which weighted estimates need")
+        notes.append("the table has no action_probability, so weighted estimates rest on fitted ones")
     result = {
         "rows": rows,
         "episodes": totals.episodes,

@@ -72,7 +72,8 @@ class Densifier:
 
 
 def _lengths(collections: pa.Array) -> NDArray[np.int32]:
-    return np.diff(collections.offsets.to_numpy())
+    offsets: NDArray[np.int32] = collections.offsets.to_numpy()
+    return np.diff(offsets)
 
 
 def _entries(collections: pa.Array) -> pa.Array:

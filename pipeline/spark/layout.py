@@ -1,6 +1,7 @@
 """Decides a dataset's features, actions and metrics, from the census and a sample of the training part."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
@@ -15,6 +16,8 @@ from timeloom.pipeline.errors import DataError, listing
 from timeloom.pipeline.etl_settings import PrepareSettings
 from timeloom.pipeline.features.feature import Feature
 from timeloom.pipeline.features.identify import check_overrides, identify_feature, identify_list_feature
+from timeloom.pipeline.identifiers import composed
+from timeloom.pipeline.problems import quoted
 from timeloom.pipeline.spark.audit import Problem, problem
 from timeloom.pipeline.spark.census import Census, Tally, action_vectors
 from timeloom.pipeline.spark.sampling import rates_for, sample_entries
@@ -38,7 +41,7 @@ class _Facts:
 def fit_layout(
     train: DataFrame, census: Census, source: Source, settings: PrepareSettings, multi_steps: int | None
 ) -> tuple[Layout, list[Problem]]:
-    """The layout, and a warning that names the features that it leaves out."""
+    """The layout, and warnings about the features that it leaves out and actions that look alike."""
     facts = _Facts(train, census, source, settings)
     ids = [id for column in STATE_COLUMNS for id in facts.tallies(column)]
     names = {id: str(id) for id in sorted(ids)} | source.names.features
@@ -70,10 +73,18 @@ def fit_layout(
         *_left_out(wanted, features),
         *_left_out({} if is_discrete else action_names, actions.features),
     ]
-    message = (
-        f"dropped, since they have no value in the training part: the features {listing(dropped, most=50)}"
-    )
-    return layout, [problem("always_missing", 0, message) | {"features": dropped}] if dropped else []
+    return layout, list(layout_warnings(dropped, actions.names))
+
+
+def layout_warnings(dropped: list[str], actions: tuple[str, ...]) -> Iterator[Problem]:
+    if dropped:
+        message = f"features that have no value in the training part are dropped: {listing(dropped, most=50)}"
+        yield problem("always_missing", 0, message) | {"features": dropped}
+    spellings = defaultdict(list)
+    for name in actions:
+        spellings[re.sub(r"(?<=\d)[.,]0+$", "", composed(name).strip().casefold())].append(quoted(name))
+    if alike := [" and ".join(names) for names in spellings.values() if len(names) > 1]:
+        yield problem("similar_actions", 0, f"these look alike, but are different actions: {listing(alike)}")
 
 
 def reward_spread(census: Census) -> Spread:

@@ -42,11 +42,12 @@ def drop_copies(rows: DataFrame) -> DataFrame:
 
 
 def link_steps(
-    rows: DataFrame, source: Source, settings: ValidateSettings, ends_episode: Column
+    rows: DataFrame, source: Source, settings: ValidateSettings, ends_episode: Column, widest: int | None
 ) -> DataFrame:
     """A one-step timeline, with the faults that show between rows and each row's `FATE`.
 
     `ends_episode` says whether an episode's last row is terminal when its flags do not say.
+    Steps that lie more than `widest` apart are not joined.
     """
     rows = _look_around(rows)
     episode, following = F.col(_EPISODE), F.col(FOLLOWING)
@@ -60,6 +61,8 @@ def link_steps(
     skips_steps = holds(following[_ORDINAL] - 1 > F.col(_ORDINAL))
     # A row whose sequence number is lost may belong in any gap that has room for it.
     is_linked = goes_on & next_is_sound & ~skips_steps & (~episode["has_unplaced_row"] | (gap == 1))
+    if widest is not None:
+        is_linked &= gap <= widest
     failed = {
         "conflicting_duplicate": episode["conflicts"],
         "step_after_terminal": step > episode["terminal_step"],

@@ -65,6 +65,12 @@ def spark_session(
         yield spark
 
 
+def runs_here(spark: SparkSession) -> bool:
+    """Whether Spark sees this machine's files. A Connect server may be elsewhere, whatever its master."""
+    is_remote = "connect" in type(spark).__module__
+    return not is_remote and str(spark.conf.get("spark.master", "")).startswith("local")
+
+
 def _as_text(value: object) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 

@@ -126,9 +126,9 @@ def prepare(
         with progress("Identifying features"):
             census = take_census(steps)
             train = steps.frame.where(is_kept() & (F.col(SPLIT) == TRAIN))
-            layout, dropped = fit_layout(train, census, steps.source, chosen, steps.multi_steps)
-        result = found.result | {f"{split}_rows": size.rows for split, size in sizes.items()}
-        result["problems"] = [*result["problems"], *warnings, *dropped]
+            layout, doubts = fit_layout(train, census, steps.source, chosen, steps.multi_steps)
+        result: dict[str, Any] = found.result | {f"{split}_rows": size.rows for split, size in sizes.items()}
+        result["problems"] = [*result["problems"], *warnings, *doubts]
         manifest = DatasetManifest(
             **dict(layout),
             dataset_id=content_id(

@@ -13,6 +13,7 @@ from timeloom.pipeline.schema import columns
 from timeloom.pipeline.spark import selection
 from timeloom.pipeline.spark.checks import check_rows
 from timeloom.pipeline.spark.conforming import columns_of, conform, with_fingerprint
+from timeloom.pipeline.spark.holes import widest_link
 from timeloom.pipeline.spark.linking import drop_copies, link_steps, with_windows
 from timeloom.pipeline.spark.sources.reading import read_source
 from timeloom.pipeline.spark.sources.source import ORIGINAL, UNPARSABLE, Source
@@ -98,7 +99,9 @@ def read_steps(spark: SparkSession, table: PathLike | DataFrame, settings: Valid
     ends_episode, notes = _episode_end(source, settings)
     nearby = check_rows(with_fingerprint(selection.nearby_rows(rows, settings)), source.action_kind, settings)
     in_view = selection.with_history(nearby, rows, settings)
-    steps = link_steps(drop_copies(in_view), source, settings, ends_episode)
+    widest, doubts = widest_link(nearby) if settings.on_bad_rows == "quarantine" else (None, [])
+    notes += doubts
+    steps = link_steps(drop_copies(in_view), source, settings, ends_episode, widest)
     if settings.outlier_percentile is not None:
         longest = selection.longest_allowed(in_view, settings.outlier_percentile)
         steps = _without_long_episodes(steps, longest)

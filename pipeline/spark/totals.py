@@ -1,10 +1,11 @@
 """The one query that reads the table: it counts every row, by what becomes of it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from datetime import date
-from functools import reduce
+from functools import partial, reduce
 from operator import xor
-from typing import Any
+from typing import Any, NamedTuple
 
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
@@ -35,6 +36,11 @@ class Totals:
     highest_day: date | None = None
     digest: int = 0
     """Of the rows and their next steps, in any order."""
+
+
+class _Rule(NamedTuple):
+    in_spark: Callable[[Column], Column]
+    in_python: Callable[[list[Any]], Any]
 
 
 def count_rows(steps: DataFrame, part: Column) -> dict[int, Totals]:
@@ -77,22 +83,24 @@ def count_rows(steps: DataFrame, part: Column) -> dict[int, Totals]:
 
 
 def _combined(name: str, value: Column) -> Column:
-    return _RULES.get(name.partition("_")[0], _SUM)[0](value).alias(name)
+    return _rule(name).in_spark(value).alias(name)
 
 
 def add_up(parts: list[Totals]) -> Totals:
     whole: dict[str, Any] = {}
     for field in fields(Totals):
         if values := [getattr(part, field.name) for part in parts if getattr(part, field.name) is not None]:
-            whole[field.name] = _RULES.get(field.name.partition("_")[0], _SUM)[1](values)
+            whole[field.name] = _rule(field.name).in_python(values)
     return Totals(**whole)
 
 
-# How to combine a measure, in Spark and in Python, by the first word of its name.
-_SUM: tuple[Any, Any] = (F.sum, sum)
-_RULES: dict[str, tuple[Any, Any]] = {
-    "lowest": (F.min, min),
-    "highest": (F.max, max),
-    "longest": (F.max, max),
-    "digest": (F.bit_xor, lambda values: reduce(xor, values)),
-}
+def _rule(measure: str) -> _Rule:
+    """How to combine a measure follows from the first word of its name."""
+    match measure.partition("_")[0]:
+        case "lowest":
+            return _Rule(F.min, min)
+        case "highest" | "longest":
+            return _Rule(F.max, max)
+        case "digest":
+            return _Rule(F.bit_xor, partial(reduce, xor))
+    return _Rule(F.sum, sum)

@@ -3,6 +3,8 @@
 from pyspark.sql import Column, Window, WindowSpec
 from pyspark.sql import functions as F
 
+from timeloom.pipeline.spark.sources.table import quoted
+
 IN_RANGE = "__in_range"
 """The row is in the date range. Other rows are only there for their neighbours' sake."""
 FINGERPRINT = "__fingerprint"
@@ -38,7 +40,7 @@ def in_episode() -> WindowSpec:
 
 def named(name: str) -> Column:
     """A user's column, whatever characters its name has."""
-    return F.col("`" + name.replace("`", "``") + "`")
+    return F.col(quoted(name))
 
 
 def holds(condition: Column | str) -> Column:

@@ -10,6 +10,8 @@ from pyspark.sql import DataFrame
 
 from timeloom.pipeline.dataset import SPLITS
 from timeloom.pipeline.errors import TimeloomError
+from timeloom.pipeline.spark.session import runs_here
+from timeloom.pipeline.spark.sources.scans import spark_url
 from timeloom.pipeline.spark.working import SPLIT
 from timeloom.pipeline.storage import Location
 
@@ -20,19 +22,19 @@ _FEWEST_ROWS_PER_FILE = 50_000
 def write_rows(rows: DataFrame, count: int, folder: Location) -> None:
     """Write `count` rows as plain Parquet files."""
     with _scratch(rows, folder) as scratch:
-        rows.coalesce(1 + count // _FEWEST_ROWS_PER_FILE).write.parquet(_for_spark(scratch))
+        rows.coalesce(1 + count // _FEWEST_ROWS_PER_FILE).write.parquet(spark_url(scratch))
         _collect(scratch, folder, count)
 
 
 def write_splits(rows: DataFrame, counts: Mapping[str, int], row_bytes: int, folder: Location) -> None:
     """Write each row under the name of its `SPLIT`, in row groups that are small enough to shuffle among."""
-    limits = {
+    limits: dict[str, str | int] = {
         "parquet.enable.dictionary": "false",  # Slow to build, and of no use for features.
         "parquet.block.size": 2 * _ROW_GROUP_BYTES,
         "parquet.block.row.count.limit": max(1, _ROW_GROUP_BYTES // row_bytes),
     }
     with _scratch(rows, folder) as scratch:
-        rows.write.options(**limits).partitionBy(SPLIT).parquet(_for_spark(scratch), compression="snappy")
+        rows.write.options(**limits).partitionBy(SPLIT).parquet(spark_url(scratch), compression="snappy")
         for position, split in enumerate(SPLITS):
             _collect(scratch / f"{SPLIT}={position}", folder / split, counts[split])
 
@@ -40,17 +42,11 @@ def write_splits(rows: DataFrame, counts: Mapping[str, int], row_bytes: int, fol
 @contextmanager
 def _scratch(rows: DataFrame, folder: Location) -> Iterator[Location]:
     """Where Spark writes. On one machine that is its disk, so that a URL needs no Hadoop connector."""
-    master = rows.sparkSession.conf.get("spark.master", None) or ""
-    is_here = master.startswith("local") and "connect" not in type(rows).__module__
-    if folder.is_local or not is_here:
+    if folder.is_local or not runs_here(rows.sparkSession):
         yield folder / "_spark"
         return
     with tempfile.TemporaryDirectory(prefix="timeloom-upload-") as path:
         yield Location.of(path) / "rows"
-
-
-def _for_spark(place: Location) -> str:
-    return f"file://{place.path}" if place.is_local else place.url
 
 
 def _collect(written: Location, folder: Location, expected: int) -> None:

@@ -13,6 +13,7 @@ from typing import IO
 from pyspark.sql import SparkSession
 
 from timeloom.pipeline.errors import DataError, UsageError
+from timeloom.pipeline.spark.session import runs_here
 from timeloom.pipeline.spark.sources.listing import DataFile
 from timeloom.pipeline.storage import Location
 from timeloom.pipeline.text_files.content import open_text
@@ -71,10 +72,6 @@ class Copies:
         self._count += 1
         path = self._folder.joinpath(*file.folders, f"{self._count}-{name}")
         return DataFile(Location.of(path), file.size, file.folders)
-
-
-def runs_here(spark: SparkSession) -> bool:
-    return str(spark.conf.get("spark.master", "")).startswith("local")
 
 
 @contextmanager

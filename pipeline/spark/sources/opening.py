@@ -13,8 +13,9 @@ from timeloom.pipeline.errors import DataError, UsageError, listing
 from timeloom.pipeline.schema import TimelineManifest
 from timeloom.pipeline.source_settings import SourceSettings
 from timeloom.pipeline.spark.failures import summarize
+from timeloom.pipeline.spark.session import runs_here
 from timeloom.pipeline.spark.sources.catalog import is_table, open_catalog_table
-from timeloom.pipeline.spark.sources.copies import Copies, runs_here
+from timeloom.pipeline.spark.sources.copies import Copies
 from timeloom.pipeline.spark.sources.listing import FORMATS, DataFile, Listing, choose_format, list_files
 from timeloom.pipeline.spark.sources.scans import literal_url
 from timeloom.pipeline.spark.sources.table import Dates, Table

@@ -1,7 +1,7 @@
 """Which of the user's columns plays which part."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
@@ -24,6 +24,13 @@ _USUAL_NAMES = {
     "action": r"action|^arm|item|treatment|decision",
     "reward": r"reward|click|conver|revenue",
     "action_probability": r"propensity|prob|pscore",
+    "possible_actions": r"allowed|eligible|available_?actions|candidates",
+    "terminal": r"^(is_?)?(done|terminal|terminated)$",
+}
+_OPTIONAL = {
+    "action_probability": "is the logged probability",
+    "possible_actions": "lists the actions that could be taken",
+    "terminal": "marks an episode's end",
 }
 
 
@@ -69,11 +76,20 @@ def assign_roles(
         ours, wide["features"], wide["action_features"], wide["metric_columns"], wide["id_lists"], carried, []
     )
     _check_complete(table, roles, settings.bandit, optional, spare)
-    if "action_probability" not in ours and (likely := _likely("action_probability", spare)):
-        roles.notes.append(
-            f'"{likely}" is not used; if it is the logged probability: --map action_probability={likely}'
-        )
+    roles.notes.extend(_overlooked(ours, spare, [field.name for field in roles.features], settings))
     return roles
+
+
+def _overlooked(
+    ours: Collection[str], spare: list[str], features: list[str], settings: SourceSettings
+) -> Iterator[str]:
+    """Optional columns that the table seems to have under other names. A bare `*` may have swept them up."""
+    swept = features if "*" in settings.features else []
+    for name, meaning in _OPTIONAL.items():
+        is_absent = name not in ours and not (settings.bandit and name == "terminal")
+        if is_absent and (likely := _likely(name, [*spare, *swept])):
+            use = "read as a feature" if likely in swept else "not used"
+            yield f'"{likely}" is {use}; if it {meaning}: --map {name}={likely}'
 
 
 def matches(name: str, pattern: str) -> bool:
@@ -166,5 +182,6 @@ def _advice(name: str, spare: list[str]) -> str:
 
 
 def _likely(name: str, spare: list[str]) -> str | None:
+    spare = [column for column in spare if column not in OURS]
     usual = (column for column in spare if re.search(_USUAL_NAMES[name], column, re.IGNORECASE))
     return next(iter(get_close_matches(name, spare, 1, 0.75)), None) or next(usual, None)

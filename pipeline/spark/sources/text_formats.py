@@ -11,7 +11,8 @@ from pyspark.sql.types import StringType, StructField, StructType
 
 from timeloom.pipeline.errors import DataError, UsageError
 from timeloom.pipeline.identifiers import plain_name
-from timeloom.pipeline.spark.sources.copies import Copies, runs_here
+from timeloom.pipeline.spark.session import runs_here
+from timeloom.pipeline.spark.sources.copies import Copies
 from timeloom.pipeline.spark.sources.listing import DataFile
 from timeloom.pipeline.spark.sources.scans import read_in_groups, scan
 from timeloom.pipeline.spark.sources.table import FAULT, LINE, Table, quoted

@@ -8,8 +8,15 @@ from pyspark.sql import Column
 from pyspark.sql import functions as F
 
 from timeloom.pipeline.errors import DataError
-from timeloom.pipeline.identifiers import category_code, composed, feature_id, is_number, plain_name
-from timeloom.pipeline.spark.sources.identifiers import assign_codes, category_code_of
+from timeloom.pipeline.identifiers import (
+    assign_codes,
+    category_code,
+    composed,
+    feature_id,
+    is_number,
+    plain_name,
+)
+from timeloom.pipeline.spark.sources.identifiers import category_code_of
 
 
 @dataclass(frozen=True)

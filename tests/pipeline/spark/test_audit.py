@@ -6,6 +6,7 @@ import pytest
 
 from timeloom.pipeline import DataError, UsageError
 from timeloom.pipeline.spark import bad_rows, prepare, timeline, validate
+from timeloom.pipeline.spark.holes import widest_link
 
 NAN, INF = float("nan"), float("inf")
 
@@ -161,15 +162,27 @@ def test_faults_of_the_whole_table(spark, log_file):
 
 
 def test_an_unparsable_row_is_set_aside_as_it_was_written(spark, tmp_path, rows_of):
-    lines = ["mdp_id,sequence_number,x,action,reward", *(f"e,{step},1,a,{step}" for step in range(5))]
-    lines[3] = "e,2,1,a,lots"
-    (tmp_path / "log.csv").write_text("\n".join(lines))
-    result = timeline(tmp_path / "log.csv", tmp_path / "out", features="x", on_bad_rows="quarantine")
-    assert counts(result, "error") == {"unparsable": 1}
-    (aside,) = pq.read_table(tmp_path / "out" / "_quarantine").to_pylist()
-    assert "lots" in aside["original"] and "lots" in aside["unparsable"]  # noqa: PT018
+    row = {"mdp_id": "e", "x": 1, "action": "a", "reward": 1}
+    lines = [json.dumps(row | {"sequence_number": 10 * step}) for step in range(8)]
+    lines[2] = lines[2].replace('"reward": 1', '"reward": "lots"')
+    lines[5] = lines[5][:20]  # A torn line does not even say which episode it is from.
+    (tmp_path / "log.jsonl").write_text("\n".join(lines))
+    result = timeline(tmp_path / "log.jsonl", tmp_path / "out", features="x", on_bad_rows="quarantine")
+    assert counts(result, "error") == {"unparsable": 2}
+    aside = pq.read_table(tmp_path / "out" / "_quarantine").to_pylist()
+    assert {row["original"]: row["unparsable"] for row in aside} == {
+        lines[2]: 'reward is "lots", which is not a number',
+        lines[5]: "the line is not one JSON object",
+    }
     rows = rows_of(tmp_path / "out")
-    assert [step for (_, step), row in rows.items() if row["truncated"]] == [1]
+    assert sorted(step for (_, step), row in rows.items() if row["truncated"]) == [10, 40]
+
+
+def test_a_row_without_an_episode_cuts_nothing_where_steps_are_uneven(spark):
+    steps = [("e", 0), ("e", 1), ("e", 5), ("e", 7), (None, 3)]
+    widest, (note,) = widest_link(spark.createDataFrame(steps, "mdp_id string, sequence_number long"))
+    assert widest is None
+    assert "nothing shows where" in note
 
 
 def test_parametric_actions_are_compared_as_vectors(spark, log_table):

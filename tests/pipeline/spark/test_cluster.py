@@ -106,7 +106,11 @@ def local(spark, log, tmp_path_factory):
 
 def test_two_executors_give_the_local_result_though_one_is_killed(local, log, tmp_path):
     arguments = [JOBS / "prepare.py", "--input", log, "--output", "dataset", "--result", "result.json"]
-    with submitted(tmp_path, "--master", "local-cluster[2,1,1024]", *arguments) as job:
+    (absent := tmp_path / "absent").mkdir()
+    for package in ("torch", "timeloom"):
+        (absent / f"{package}.py").write_text("raise ImportError('executors do not have this')")
+    cluster = ["--master", "local-cluster[2,1,1024]", "--conf", f"spark.executorEnv.PYTHONPATH={absent}"]
+    with submitted(tmp_path, *cluster, *arguments) as job:
         wait_for(job, "Identifying features")
         started = job.children(recursive=True)
         executors = [each for each in started if "CoarseGrainedExecutorBackend" in " ".join(each.cmdline())]

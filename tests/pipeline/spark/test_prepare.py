@@ -1,12 +1,15 @@
+import json
 import random
 
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
+from timeloom.jobs.cli import execute
 from timeloom.pipeline import DataError
 from timeloom.pipeline.dataset import NO_ACTION, SPLITS, Dataset, dataset_schema
 from timeloom.pipeline.spark import prepare
+from timeloom.pipeline.spark.layout import layout_warnings
 
 NAN = float("nan")
 SETTINGS = {"multi_steps": 2, "split_by": "user", "normalization": {"sample_size": 200}}
@@ -158,16 +161,18 @@ def test_an_empty_training_part_is_an_error(spark, log_file, tmp_path):
         prepare(log, tmp_path / "out", eval_from_ds="2026-01-01")
 
 
-BANDIT = {
-    "bandit": True,
-    "map": {"action": "item_id", "reward": "click", "action_probability": "propensity_score"},
-    "features": ["user_feature_*", "position"],
-}
-HORIZON = {"map": {"action_probability": "propensity"}}
+def test_actions_that_look_alike_are_named():
+    (found,) = layout_warnings([], ("1", "1.0", "10", "1.5", "Push", "email", "push "))
+    assert found["message"].endswith('different actions: "1" and "1.0", "Push" and "push "')
+
+
+BANDIT = "--bandit --map action=item_id --map reward=click --map action_probability=propensity_score"
+BANDIT += " --features user_feature_* --features position"
+HORIZON = "--map action_probability=propensity"
 
 
 @pytest.mark.parametrize(
-    ("file", "settings", "facts", "kind", "warnings"),
+    ("file", "flags", "facts", "kind", "warnings"),
     [
         ("horizon/cartpole_training.json.bz2", HORIZON, (3925, 26, 26, 3925), "parametric", []),
         (
@@ -181,8 +186,10 @@ HORIZON = {"map": {"action_probability": "propensity"}}
         ("open-bandit/men_bts.csv.gz", BANDIT, (10_000, 10_000, 10_000, 69), "discrete", []),
     ],
 )
-def test_public_logs(spark, public_data, tmp_path, file, settings, facts, kind, warnings):
-    result = prepare(public_data / file, tmp_path / "out", **settings)
+def test_public_logs(spark, public_data, tmp_path, capsys, file, flags, facts, kind, warnings):
+    places = ["--input", str(public_data / file), "--output", str(tmp_path / "out")]
+    assert execute(["prepare", *places, *flags.split(), "--json"]) == 0
+    result = json.loads(capsys.readouterr().out)
     found = [result[key] for key in ("rows", "episodes", "terminal_rows", "reward_sum")]
     assert found == pytest.approx(facts, abs=5e-4)
     assert sum(result[f"{split}_rows"] for split in SPLITS) == facts[0]

@@ -7,6 +7,7 @@ import pytest
 from timeloom.pipeline.errors import DataError, UsageError
 from timeloom.pipeline.schema import Names, TimelineManifest
 from timeloom.pipeline.source_settings import SourceSettings
+from timeloom.pipeline.spark import timeline
 from timeloom.pipeline.spark.session import spark_session
 from timeloom.pipeline.spark.sources.catalog import check_table_output, write_table
 from timeloom.pipeline.spark.sources.reading import read_source
@@ -56,8 +57,8 @@ def a_table_of_hive(spark, folder):
     folder.mkdir()
     (folder / "part-0").write_text("damaged")
     spark.sql(f"ALTER TABLE lake.log ADD PARTITION (ds = '2026-01-02') LOCATION '{folder}'")
-    source = read_source(spark, "table:lake.log", SourceSettings(features="x", bandit=True))
-    assert rewards_by_day(source.frame.filter("ds < '2026-01-02' OR ds IS NULL")) == {1: 1}
+    timeline("table:lake.log", "table:lake.timeline", features="x", bandit=True, to_ds="2026-01-01")
+    assert rewards_by_day(spark.table("lake.timeline")) == {1: 1}
     with pytest.raises(UsageError, match="not written by Timeloom"):
         check_table_output(spark, "table:lake.log", ds_range=(None, None), overwrite=True)
 
@@ -96,6 +97,6 @@ def test_a_wrong_name_is_explained(spark, name, message):
 
 
 if __name__ == "__main__":
-    with spark_session(hive=True) as session:
+    with spark_session(hive=True, brief=True) as session:
         daily_jobs(session)
         a_table_of_hive(session, Path("damaged").resolve())

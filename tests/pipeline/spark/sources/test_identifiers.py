@@ -3,13 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pyspark.sql import functions as F
 
-from timeloom.pipeline.identifiers import category_code, feature_id, item_id
-from timeloom.pipeline.spark.sources.identifiers import (
-    assign_codes,
-    category_code_of,
-    feature_id_of,
-    item_id_of,
-)
+from timeloom.pipeline.identifiers import assign_codes, category_code, feature_id, item_id
+from timeloom.pipeline.spark.sources.identifiers import category_code_of, feature_id_of, item_id_of
 
 
 def test_spark_and_python_give_the_same_numbers(spark):

@@ -53,6 +53,15 @@ def test_odd_column_names_metrics_and_carried_columns(read, frame):
     assert (found["metrics"], found["user_id"]) == ([{"m_opens": 4}], ["u"])
 
 
+def test_optional_columns_under_other_names_are_pointed_out(spark, frame):
+    table = frame("action string, x int, pscore double, done boolean", ("a", 1, 0.5, True))
+    for features, use in (("x", "not used"), ("*", "read as a feature")):
+        assert read_source(spark, table, SourceSettings(features=features)).notes == (
+            f'"pscore" is {use}; if it is the logged probability: --map action_probability=pscore',
+            f'"done" is {use}; if it marks an episode\'s end: --map terminal=done',
+        )
+
+
 def test_codes_are_categories_only_on_request(read, frame):
     table = frame("action string, zip string, shop int", ("x", "007", 3), ("x", "7", 3))
     assert read(table, features=["zip", "shop"]).named() == [{"zip": 7, "shop": 3}] * 2

@@ -139,23 +139,3 @@ def test_json_in_cells_and_in_one_document(read, save):
     assert (found.source.action_kind, found["mdp_id"]) == ("continuous", ["a", "a"])
     assert found["action"][0] == {0: 0.5, 1: 1}
     assert found.named()[0] == {"context.user": "a", "context.age": 3}
-
-
-@pytest.mark.parametrize(
-    ("name", "kind", "rows", "episodes", "reward"),
-    [
-        ("horizon/cartpole_training.json.bz2", "parametric", 3925, 26, 3925),
-        ("horizon/pendulum_training.json.bz2", "continuous", 8600, 43, -18243.809),
-        ("open-bandit/men_bts.csv.gz", "discrete", 10_000, 10_000, 69),
-    ],
-)
-def test_the_public_logs(read, public_data, name, kind, rows, episodes, reward):
-    flags = {"map": {"action_probability": "propensity"}}
-    if kind == "discrete":
-        names = {"action": "item_id", "reward": "click", "action_probability": "propensity_score"}
-        flags = {"map": names | {"sequence_number": "timestamp"}, "features": ["*"], "bandit": True}
-    found = read(public_data / name, **flags)
-    assert (found.source.action_kind, len(found.rows), len(set(found["mdp_id"]))) == (kind, rows, episodes)
-    assert sum(found["reward"]) == pytest.approx(reward, abs=1e-3)
-    assert set(found["_unparsable"]) == {None}
-    assert len(found.source.names.features) == (39 if kind == "discrete" else 0)
