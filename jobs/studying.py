@@ -1,8 +1,8 @@
 """`study`: estimators against a known truth, over a grid of settings and seeds."""
 
 import json
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,9 +17,9 @@ from timeloom.pipeline.progress import log, progress
 from timeloom.pipeline.settings import merged
 from timeloom.pipeline.storage import Location, PathLike
 from timeloom.rl.study.grid import expand
-from timeloom.rl.study.journal import Journal, Results, carry_out
+from timeloom.rl.study.journal import Journal, Results
 from timeloom.rl.study.page import study_page
-from timeloom.rl.study.plan import CellPlan, Task, plan_study
+from timeloom.rl.study.plan import CellPlan, Task, carry_out, plan_study
 from timeloom.rl.study.results import StudyManifest, results_table, summarize, summary_table
 from timeloom.rl.study.settings import Schedule
 from timeloom.rl.study.workers import run_locally
@@ -75,7 +75,7 @@ def _finished(folder: Location, study_id: str) -> StudyManifest | None:
 def _earlier_results(folder: Location, journal: Journal, wanted: set[str], overwrite: bool) -> Results:
     is_unfinished = journal.exists() and not (folder / StudyManifest.file_name).exists()
     check_output(folder, StudyManifest, overwrite or is_unfinished)
-    done = journal.ids() if journal.exists() else set()
+    done = journal.ids()
     if done - wanted and not overwrite:
         raise UsageError(
             f"{folder} holds an unfinished study with other settings or code. "
@@ -86,17 +86,17 @@ def _earlier_results(folder: Location, journal: Journal, wanted: set[str], overw
 
 def _run(tasks: list[Task], journal: Journal, schedule: Schedule, spark: "SparkSession | None") -> Results:
     count = min(len(tasks), _MOST_JOBS)
-    jobs = [partial(carry_out, journal.url, tasks[start::count]) for start in range(count)]
-    results: Results = {}
-    answers: Iterable[str]
-    with progress("Running the study", len(tasks)) as advance:
-        if jobs and (spark or schedule.master or schedule.conf):
-            from timeloom.pipeline.spark.tasks import run_on_spark
+    jobs = [partial(carry_out, tasks[start::count]) for start in range(count)]
+    if jobs and (spark or schedule.master or schedule.conf):
+        from timeloom.pipeline.spark.tasks import run_on_spark
 
-            answers = run_on_spark(jobs, schedule.master, schedule.conf, spark)
-        else:
-            answers = run_locally(jobs, schedule.workers)
+        answers = run_on_spark(jobs, schedule.master, schedule.conf, spark)
+    else:
+        answers = run_locally(jobs, schedule.workers)
+    results: Results = {}
+    with closing(answers), progress("Running the study", len(tasks)) as advance:
         for answer in map(json.loads, answers):
+            journal.write(answer)
             results |= answer
             advance(len(answer))
     return results

@@ -5,28 +5,23 @@ from contextlib import suppress
 from typing import Any
 
 from timeloom.pipeline.storage import Location
-from timeloom.rl.study.plan import Task
 
 Results = dict[str, dict[str, Any]]
 """By the id of the task."""
 
-_FOLDER = "_runs"
-
 
 class Journal:
+    """Only the study's own process writes it, so an executor needs no access to the output."""
+
     def __init__(self, output: Location) -> None:
-        self._folder = output / _FOLDER
-
-    @property
-    def url(self) -> str:
-        """Its output folder, for a process that may have another working folder."""
-        return (self._folder.path if self._folder.is_local else self._folder.url).removesuffix(f"/{_FOLDER}")
-
-    def ids(self) -> set[str]:
-        return {name.removesuffix(".json") for name in self._folder.files() if name.endswith(".json")}
+        self._folder = output / "_finished_runs"
 
     def exists(self) -> bool:
         return self._folder.exists()
+
+    def ids(self) -> set[str]:
+        names = self._folder.files() if self.exists() else {}
+        return {name.removesuffix(".json") for name in names if name.endswith(".json")}
 
     def read(self, ids: set[str]) -> Results:
         results = {}
@@ -35,17 +30,9 @@ class Journal:
                 results[name] = json.loads((self._folder / f"{name}.json").read())
         return results
 
-    def write(self, name: str, content: str) -> None:
-        (self._folder / f"{name}.json").write(content.encode())
+    def write(self, results: Results) -> None:
+        for name, result in results.items():
+            (self._folder / f"{name}.json").write(json.dumps(result).encode())
 
     def remove(self) -> None:
         self._folder.remove()
-
-
-def carry_out(output: str, tasks: list[Task]) -> str:
-    """Do some tasks, in whichever process, and note each result at once. Returns them all, as JSON."""
-    journal, results = Journal(Location.of(output)), {}
-    for task in tasks:
-        results[task.id] = task.work()
-        journal.write(task.id, json.dumps(results[task.id]))
-    return json.dumps(results)

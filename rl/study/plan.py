@@ -1,5 +1,6 @@
 """The tasks of a study. Each cell is tried on a few steps first, so that a mistake costs no time."""
 
+import json
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -60,6 +61,11 @@ def plan_study(schedule: Schedule, cells: list[Cell]) -> list[CellPlan]:
         trials = {seed: Task(f"{whole}-{seed}", partial(run_trial, experiment, seed)) for seed in seeds}
         plans.append(CellPlan(cell.place, experiment, values, trials))
     return plans
+
+
+def carry_out(tasks: list[Task]) -> str:
+    """Do some tasks, in whichever process. Returns their results by id, as JSON."""
+    return json.dumps({task.id: task.work() for task in tasks})
 
 
 def _checked(cell: Cell) -> Experiment:

@@ -6,8 +6,8 @@ from timeloom.pipeline.domains.finite import FiniteDomain
 from timeloom.rl.study.experiment import Experiment
 from timeloom.rl.study.playing import returns
 
-_SEED = [2**32, 0]
-"""No log has it."""
+_SEED = [0, 3]
+"""A run draws from [seed, 1] and [seed, 2]."""
 
 
 def true_value(experiment: Experiment, role: str, episodes: int) -> dict[str, float]:

@@ -4,17 +4,17 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import as_completed
 
-import loky
+from joblib.externals import loky
 
 from timeloom.pipeline.errors import TimeloomError
 
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
 
-def run_locally(jobs: Sequence[Callable[[], str]], workers: int | None) -> Iterator[str]:
+def run_locally(jobs: Sequence[Callable[[], str]], workers: int | None) -> Generator[str, None, None]:
     """Each job's result, as it finishes. Unlike `multiprocessing`, loky never reruns the caller's script."""
     workers = min(workers or loky.cpu_count(), len(jobs))
     if workers <= 1:

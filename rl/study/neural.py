@@ -1,0 +1,153 @@
+"""The methods on networks. The Q models and the model of the logger are those of `evaluate`."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from timeloom.pipeline.domains.domain import Array
+from timeloom.rl.cpe.behaviour import fit_behaviour, logger_probabilities
+from timeloom.rl.cpe.clock import Floats
+from timeloom.rl.cpe.ensemble import BATCH_SIZE, Body, Ensemble, descend
+from timeloom.rl.cpe.fqe import fit_values
+from timeloom.rl.cpe.q_models import Q_MODELS
+from timeloom.rl.cpe.transitions import Situations, Transitions
+from timeloom.rl.study.logs import Log
+from timeloom.rl.study.settings import FitSettings, Method
+from timeloom.rl.training.torch_state import isolated_torch
+
+_USUAL_STEPS = 2000
+_ROWS_AT_ONCE = 2048
+_LARGEST_LOG_RATIO = 10
+_LEAST_PROPENSITY = 1e-8
+
+
+@dataclass(frozen=True)
+class _Problem:
+    data: Transitions
+    """Shuffled, as the rows of a dataset are."""
+    pieces: tuple[Tensor, ...]
+    """Its rows in the log's order."""
+    body: Body
+    arguments: dict[str, Any]
+    """What every fit takes."""
+
+
+def q_values(log: Log, method: Method, fit: FitSettings, seed: int) -> Floats:
+    """[rows, actions]."""
+    with _problem(log, fit, seed) as problem:
+        data, clock = problem.data, log.episodes.clock
+        # A linear model cannot hold a state's value at every step, so it learns only those that were logged.
+        given = problem.arguments | {
+            "body": problem.body,
+            "pool_steps": fit.pool_steps and fit.model != "linear",
+        }
+        if method == "fqe":
+            predict = fit_values(data, clock, **given).predict
+        else:
+            predict = Q_MODELS[method](data, clock, trace_decay=fit.lambda_, **given).predict
+        values = [predict(None, data.now[rows], clock.end - data.elapsed[rows]) for rows in problem.pieces]
+    return torch.cat(values)[..., 0].double().numpy()
+
+
+def propensities(log: Log, fit: FitSettings, seed: int) -> Floats:
+    """[rows, actions]."""
+    with _problem(log, fit, seed) as problem:
+        network = fit_behaviour(problem.data, **problem.arguments)
+        found = torch.cat([logger_probabilities(network, problem.data.now[rows]) for rows in problem.pieces])
+    chances = found.double().numpy() + _LEAST_PROPENSITY
+    return np.asarray(chances / chances.sum(1, keepdims=True))
+
+
+def occupancy_ratios(log: Log, fit: FitSettings, seed: int) -> Floats:
+    """[rows] w(s, t) of a padded log, by the kernel loss of Liu, Li, Tang and Zhou 2018.
+
+    The residual of a step is w(s, t) p - w(s', t + 1), and w is 1 at the start. Under a Gaussian kernel on the
+    arrivals, the mean product of two rows' residuals is least, and 0, at the true ratios.
+    """
+    with _problem(log, fit, seed) as problem:
+        data, generator = problem.data, torch.Generator().manual_seed(seed)
+        assert data.ratio is not None
+        ratio, step = data.ratio.float(), data.elapsed.float()
+        one_choice = replace(data.now, policy=data.now.policy[:, :1])
+        network = Ensemble(one_choice, 1, 1, fit.width, generator, problem.body)
+
+        def timed(where: Situations, rows: Tensor, later: int) -> Tensor:
+            return torch.cat([where[rows].state, (step[rows, None] + later) / log.horizon], -1)
+
+        def weights(inputs: Tensor) -> Tensor:
+            output = network.forward(inputs, None)[..., 0, 0].clamp(-_LARGEST_LOG_RATIO, _LARGEST_LOG_RATIO)
+            return torch.where(inputs[..., -1] > 0, output.exp(), 1)
+
+        distances = torch.pdist(timed(data.next, torch.arange(min(len(step), 512)), 1))
+        bandwidth = float(distances[distances > 0].median().nan_to_num(1))
+
+        def losses(batches: Tensor) -> Iterator[Tensor]:
+            for rows in batches:
+                arrival = timed(data.next, rows, 1)
+                residual = weights(timed(data.now, rows, 0)) * ratio[rows] - weights(arrival)
+                kernel = (-(torch.cdist(arrival, arrival) / bandwidth).square() / 2).exp()
+                pairs = kernel * (1 - torch.eye(BATCH_SIZE))  # A row's product with itself is only noise.
+                yield (residual[:, None] @ pairs @ residual[..., None]).mean()
+
+        for _ in descend(network, losses, data.unit, problem.arguments["steps"], generator, log.gamma**step):
+            pass
+        with torch.no_grad():
+            found = torch.cat([weights(timed(data.now, rows, 0)).mean(0) for rows in problem.pieces])
+    ratios = found.double().numpy()
+    return np.asarray(ratios / (np.bincount(log.step, ratios) / np.bincount(log.step))[log.step])
+
+
+@contextmanager
+def _problem(log: Log, fit: FitSettings, seed: int) -> Iterator[_Problem]:
+    rows, frames = len(log.step), log.states.frames
+    order = np.random.default_rng(seed).permutation(rows)
+    place, table = np.argsort(order), _inputs(log)
+
+    def column(values: Array, kind: torch.dtype | None = None) -> Tensor:
+        return torch.as_tensor(values[order], dtype=kind)
+
+    def situations(state: Array, policy: Floats, action: Array) -> Situations:
+        allowed = torch.ones(policy.shape, dtype=torch.bool)
+        return Situations(table[column(state)], None, allowed, column(policy, torch.float32), column(action))
+
+    data = Transitions(
+        now=situations(log.state, log.target, log.action),
+        next=situations(log.next_state, log.next_target, np.roll(log.action, -1)),
+        rewards=column(log.reward[:, None], torch.float32),
+        elapsed=column(log.step, torch.float64),
+        gap=torch.ones(rows, dtype=torch.float64),
+        terminal=column(log.terminal),
+        has_next=column(~log.terminal),
+        has_next_action=column(log.continues),
+        unit=column(np.cumsum(log.step == 0) - 1),
+        successor=column(np.where(log.continues, np.roll(place, -1), -1)),
+        ratio=column(log.ratio),
+        logger=column(log.logger),
+    )
+    image = (
+        (table.shape[1] // math.prod(frames.shape[2:]), *frames.shape[2:]) if fit.model == "conv" else None
+    )
+    body = Body(0 if fit.model == "linear" else 2, image)
+    steps = fit.epochs * math.ceil(rows / BATCH_SIZE) if fit.epochs else _USUAL_STEPS
+    arguments = {"steps": steps, "width": fit.width, "seed": seed, "advance": lambda _: None}
+    with isolated_torch(seed, 1, torch.device("cpu")):
+        yield _Problem(data, torch.from_numpy(place).split(_ROWS_AT_ONCE), body, arguments)
+
+
+def _inputs(log: Log) -> Tensor:
+    """[states + 1, features] Flags stay 0 and 1, and other features are standardised. Pixels share one scale."""
+    frames = log.states.frames
+    is_flag = ((frames == 0) | (frames == 1)).all(0)
+    if frames.ndim == 4:
+        centred = frames - (0 if is_flag.all() else np.median(frames, 0))
+        scaled = centred / (abs(centred).max() or 1)
+    else:
+        scaled = np.where(is_flag, frames, (frames - frames.mean(0)) / np.maximum(frames.std(0), 1e-12))
+    stacked = torch.from_numpy(scaled[log.states.stacks]).flatten(1).float()
+    return torch.cat([stacked, torch.full_like(stacked[:1], -1)])  # The absorbing state, like no other.
