@@ -29,7 +29,7 @@ Change = Annotated[float | str, AfterValidator(_as_change)]
 
 class Guardrail(Settings):
     max_rise: Change | None = None
-    """How far the metric may rise: a number, or a percentage of its logged value, such as `1%`."""
+    """How far the metric may rise: a number, or a percentage of its baseline value, such as `1%`."""
     max_fall: Change | None = None
     """How far it may fall, likewise."""
     at_most: float | None = None
@@ -75,13 +75,13 @@ def _judge(metrics: Mapping[str, Any], metric: str, rule: str, limit: float | st
         f"(95% interval {interval['lower']:.4g} to {interval['upper']:.4g})"
     )
     if isinstance(limit, str):
-        logged = metrics[metric]["estimates"].get("logged")
-        if not _is_known(logged) or logged["value"] <= 0:
-            return False, "its logged value is not above 0, so a percentage means nothing. Give a number."
-        # The logged value is an estimate too, so the percentage is of its stricter bound.
+        baseline = metrics[metric].get("baseline")
+        if not _is_known(baseline) or baseline["value"] <= 0:
+            return False, "its baseline is not above 0, so a percentage means nothing. Give a number."
+        # The baseline is an estimate too, so the percentage is of its stricter bound.
         share = float(limit[:-1]) / 100
-        limit = min(share * max(logged["lower"], 0), share * logged["upper"])
-        found += f" from a logged {logged['value']:.4g}, which allows {limit:.4g}"
+        limit = min(share * max(baseline["lower"], 0), share * baseline["upper"])
+        found += f" from {baseline['value']:.4g}, which allows {limit:.4g}"
     worst = side * interval["upper" if side > 0 else "lower"]
     return worst <= (limit if key == "difference" else side * limit), f"{found}."
 

@@ -53,7 +53,7 @@ class Predictor:
             TruncatedGaussian(known.action_low, known.action_high, known.noise) if known.noise else None
         )
         self._everything = np.ones((1, len(known.action_names)), np.bool_)
-        self._mask = lru_cache(_REMEMBERED)(self._build_mask)
+        self._mask = lru_cache(_REMEMBERED, typed=True)(self._build_mask)  # True is not the action 1.
         self._warn_of = lru_cache(_REMEMBERED)(_warn_of_action)
 
     def decide(
@@ -62,16 +62,21 @@ class Predictor:
         allowed: Iterable[str | int] | None = None,
         *,
         candidates: Iterable[Features] | None = None,
-        **columns: Any,
+        mdp_id: str | int | None = None,
+        sequence_number: int | str | None = None,
     ) -> Decision:
         """Draw an action as the policy does, exploration included.
 
         `features` has values by name or id; what is absent, None or not finite is missing. `allowed`
-        restricts discrete actions, and a parametric policy chooses among `candidates`. `columns`, such as
-        `mdp_id` and `sequence_number`, go into the log row as they are.
+        restricts discrete actions, and a parametric policy chooses among `candidates`. `mdp_id` and
+        `sequence_number` go into the log row as they are.
         """
         vector, (logged,), lists = self._state.read((features,))
-        row = {**columns, "model_id": self.model_id, "state_features": logged}
+        row: dict[str, Any] = {"model_id": self.model_id, "state_features": logged}
+        if mdp_id is not None:
+            row["mdp_id"] = mdp_id
+        if sequence_number is not None:
+            row["sequence_number"] = sequence_number
         inputs = {"features": np.frombuffer(vector, np.float32)[None]}
         ids = list_inputs(lists, row) if lists or self._has_lists else None
         action: Any

@@ -1,3 +1,5 @@
+from functools import cache
+
 import pytest
 import torch
 
@@ -52,7 +54,17 @@ ACTIONS = {
 
 
 @pytest.fixture(scope="session")
-def make_model(tmp_path_factory):
+def one_onnx_registry():
+    """Torch builds its table of ONNX rules anew for each export, which is a third of a small one's time."""
+    from torch.onnx._internal.exporter._registration import ONNXRegistry
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ONNXRegistry, "from_torchlib", staticmethod(cache(ONNXRegistry.from_torchlib)))
+        yield
+
+
+@pytest.fixture(scope="session")
+def make_model(tmp_path_factory, one_onnx_registry):
     """Saves a model whose weights are random, so that each of its networks differs from every other."""
 
     def build(kind="discrete", features="plain", seed=0, **settings):

@@ -22,7 +22,7 @@ def open_onnx(file):
 
 
 def open_pt2(file):
-    metadata = {}
+    metadata = {"model_id": ""}  # Torch fills only a dict that is not empty.
     program = torch.export.load(file, extra_files=metadata)
     policy = program.module()
     networks = {name.split(".")[2] for name in program.state_dict}

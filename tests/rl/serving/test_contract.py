@@ -110,7 +110,8 @@ def test_an_export_agrees_with_the_trainer(outcomes, case, suffix):
     for rows in ROWS:
         found = np.load(folder / f"{case}{suffix}.case{rows}.npz")
         for name, values in expected[rows].items():
-            np.testing.assert_allclose(found[name], values.numpy(), rtol=0, atol=1e-5, strict=True)
+            rounding = 1e-6 * (name == "scores")  # Above 128, float32 itself is coarser than 1e-5.
+            np.testing.assert_allclose(found[name], values.numpy(), rtol=rounding, atol=1e-5, strict=True)
     metadata = json.loads((folder / f"{case}{suffix}.json").read_text())
     names = {
         "discrete": ["email", "none", "push"],

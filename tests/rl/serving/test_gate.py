@@ -15,7 +15,8 @@ def interval(lower, upper, **more):
 
 def findings(logged, change):
     return {
-        "estimates": {"logged": interval(*logged, reliable=True, reason=None)},
+        "estimates": {},
+        "baseline": interval(*logged, estimator="logged"),
         "headline": change and interval(logged[0] + change[0], logged[1] + change[1], estimator="wdr"),
         "difference": change and interval(*change, baseline="logged"),
     }

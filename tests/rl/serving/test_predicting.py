@@ -34,7 +34,8 @@ def read(folder, *order):
 def test_spark_scores_the_predictors_log_as_the_predictor_did(spark, exported, tmp_path):
     predictor = Predictor(exported["discrete"][1], seed=0)
     log = [
-        predictor.decide(state, allowed, mdp_id=f"{user:02}", sequence_number=step, reward=user % 3).log_row
+        predictor.decide(state, allowed, mdp_id=f"{user:02}", sequence_number=step).log_row
+        | {"reward": user % 3}
         for user in range(20)
         for step, (state, allowed) in enumerate(zip(STATES, [None, ["push", "email"], ["none"]], strict=True))
     ]

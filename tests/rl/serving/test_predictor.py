@@ -136,6 +136,17 @@ def test_a_wrong_request_gets_a_clear_error(predictors, kind, features, more, me
         predictors[kind].decide(features, **more)
 
 
+def test_a_misnamed_restriction_is_not_ignored(predictors):
+    with pytest.raises(TypeError, match="possible_actions"):
+        predictors["discrete"].decide({}, possible_actions=["none"])
+
+
+def test_a_mask_is_not_taken_for_numbered_actions(predictors):
+    assert predictors["discrete"].decide({}, ["none", 1, 0]).action == "none"
+    with pytest.raises(DataError, match="allowed must be a list"):
+        predictors["discrete"].decide({}, ["none", True, False])
+
+
 def test_the_file_gives_no_action_where_none_is_allowed(exported):
     inputs = {"features": np.zeros((1, 3), "f"), "candidates": np.zeros((1, 1, 2), "f"), "allowed": [[False]]}
     session = onnxruntime.InferenceSession(exported["parametric"][1])
