@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from timeloom.rl.choices import masked
-from timeloom.rl.cpe.ensemble import Ensemble, descend
+from timeloom.rl.cpe.ensemble import MLP, Body, Ensemble, descend
 from timeloom.rl.cpe.transitions import Situations, Transitions
 
 _HELD_OUT_ROWS = 4096
@@ -15,11 +15,11 @@ _STEPS_BETWEEN_CHECKS = 25
 
 
 def fit_behaviour(
-    data: Transitions, *, steps: int, width: int, seed: int, advance: Callable[[int], None]
+    data: Transitions, *, steps: int, width: int, seed: int, advance: Callable[[int], None], body: Body = MLP
 ) -> Ensemble:
     """The weights that best predict held-out rows. Later ones mistake a random logger for a certain one."""
     generator = torch.Generator().manual_seed(seed)
-    network = Ensemble(data.now, 0, 1, width, generator)
+    network = Ensemble(data.now, 0, 1, width, generator, body)
     held_out = min(_HELD_OUT_ROWS, len(data.unit) // 5)  # The rows are shuffled.
     checked, fitted = data.now[:held_out], data.now[held_out:]
 

@@ -1,36 +1,62 @@
 """Several small networks that run as one, each fitted to its own resample of the log."""
 
+import math
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import layer_norm, leaky_relu
+from torch.nn.functional import conv2d, elu, layer_norm, leaky_relu
 
 from timeloom.rl.cpe.transitions import Situations
 
 MEMBERS = 5
-_BATCH_SIZE = 128
+BATCH_SIZE = 128
 _STEPS_AT_ONCE = 50
 _VALUES_AT_ONCE = 2**22
 _LEARNING_RATE = 1e-2
 _BETAS = (0.9, 0.99)
+_FILTERS = 16
+
+
+@dataclass(frozen=True)
+class Body:
+    """The layers of a network."""
+
+    hidden_layers: int = 2
+    image: tuple[int, int, int] | None = None
+    """Channels, height and width. The state is this image, which all members read by one convolution."""
+
+
+MLP = Body()
 
 
 class Ensemble(nn.Module):
     """From a state, and `extra` further inputs, to `outputs` numbers for each choice."""
 
     def __init__(
-        self, like: Situations, extra: int, outputs: int, width: int, generator: torch.Generator
+        self,
+        like: Situations,
+        extra: int,
+        outputs: int,
+        width: int,
+        generator: torch.Generator,
+        body: Body = MLP,
     ) -> None:
         super().__init__()
         self._outputs = outputs
         inputs = like.state.shape[-1] + extra
         self.row_size = inputs + (like.policy if like.candidates is None else like.candidates)[0].numel()
+        self.filters = None if body.image is None else _Filters(body.image, generator)
+        inputs, hidden = (
+            self.filters.features + extra if self.filters else inputs,
+            [width] * body.hidden_layers,
+        )
         if like.candidates is None:
-            sizes = (inputs, width, width, like.policy.shape[-1] * outputs)
+            sizes = (inputs, *hidden, like.policy.shape[-1] * outputs)
         else:
-            sizes = (inputs + like.candidates.shape[-1], width, width, outputs)
+            sizes = (inputs + like.candidates.shape[-1], *hidden, outputs)
 
         def drawn(fan_in: int, *shape: int) -> Tensor:
             bound = max(fan_in, 1) ** -0.5
@@ -42,7 +68,7 @@ class Ensemble(nn.Module):
     def forward(self, inputs: Tensor, candidates: Tensor | None) -> Tensor:
         """[members, rows, choices, outputs]. Inputs without a members axis go to every member."""
         rows = inputs.shape[-2]
-        hidden = inputs.expand(MEMBERS, -1, -1)
+        hidden = (self.filters.forward(inputs) if self.filters else inputs).expand(MEMBERS, -1, -1)
         if candidates is not None:
             candidates = candidates.expand(MEMBERS, -1, -1, -1)
             beside = hidden[:, :, None].expand(-1, -1, candidates.shape[2], -1)
@@ -54,6 +80,46 @@ class Ensemble(nn.Module):
         return hidden.view(MEMBERS, rows, -1, self._outputs)
 
 
+class _Filters(nn.Module):
+    """A 2 by 2 convolution with stride 2, over the image with which the inputs begin."""
+
+    def __init__(self, image: tuple[int, int, int], generator: torch.Generator) -> None:
+        super().__init__()
+        self._image, (channels, height, width) = image, image
+        self.features = _FILTERS * math.ceil(height / 2) * math.ceil(width / 2)
+        self.weight = nn.Parameter(torch.randn(_FILTERS, channels, 2, 2, generator=generator) / channels**0.5)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        pixels = math.prod(self._image)
+        images = inputs[..., :pixels].reshape(-1, *self._image)
+        found = elu(conv2d(images, self.weight, stride=2, padding=[side % 2 for side in self._image[1:]]))
+        return torch.cat([found.reshape(*inputs.shape[:-1], -1), inputs[..., pixels:]], -1)
+
+
+def unit_weights(unit: Tensor, generator: torch.Generator) -> Tensor:
+    """[members, rows] Each member's own random weights on the units: the Bayesian bootstrap (Rubin 1981)."""
+    weights = torch.empty(MEMBERS, int(unit.max()) + 1, dtype=torch.float64).exponential_(generator=generator)
+    return weights[:, unit]
+
+
+def draw_batches(cumulative: Tensor, count: int, generator: torch.Generator) -> Tensor:
+    """Rows as [count, members, batch], from the running sums of each member's weights."""
+    drawn = torch.rand(MEMBERS, count * BATCH_SIZE, dtype=torch.float64, generator=generator)
+    rows = torch.searchsorted(cumulative, drawn * cumulative[:, -1:]).view(MEMBERS, count, -1)
+    return rows.transpose(0, 1).contiguous()
+
+
+def minimise(network: nn.Module, losses: Iterator[Tensor], steps: int) -> Iterator[int]:
+    """Take a step on each of the first losses, at a falling rate. Yields the steps done."""
+    optimizer = torch.optim.Adam(network.parameters(), betas=_BETAS, fused=True)
+    for step, loss in zip(range(steps), losses, strict=False):
+        optimizer.param_groups[0]["lr"] = _LEARNING_RATE * (1 - step / steps)
+        optimizer.zero_grad()
+        torch.autograd.backward(loss)
+        optimizer.step()
+        yield step + 1
+
+
 def descend(
     network: Ensemble,
     losses: Callable[[Tensor], Iterator[Tensor]],
@@ -62,21 +128,9 @@ def descend(
     generator: torch.Generator,
     emphasis: Tensor | float = 1.0,
 ) -> Iterator[int]:
-    """Take a step on each of `losses(rows)`, where rows is [steps, members, batch]. Yields the steps done.
-
-    Each member draws rows by its own random weights on the units: the Bayesian bootstrap (Rubin 1981).
-    """
-    weights = torch.empty(MEMBERS, int(unit.max()) + 1, dtype=torch.float64).exponential_(generator=generator)
-    cumulative = (weights[:, unit] * emphasis).cumsum(1)
-    optimizer = torch.optim.Adam(network.parameters(), betas=_BETAS, fused=True)
-    at_once = max(1, min(_STEPS_AT_ONCE, _VALUES_AT_ONCE // (MEMBERS * _BATCH_SIZE * network.row_size)))
-    for start in range(0, steps, at_once):
-        count = min(at_once, steps - start)
-        drawn = torch.rand(MEMBERS, count * _BATCH_SIZE, dtype=torch.float64, generator=generator)
-        rows = torch.searchsorted(cumulative, drawn * cumulative[:, -1:]).view(MEMBERS, count, -1)
-        for step, loss in enumerate(losses(rows.transpose(0, 1).contiguous()), start):
-            optimizer.param_groups[0]["lr"] = _LEARNING_RATE * (1 - step / steps)
-            optimizer.zero_grad()
-            torch.autograd.backward(loss)
-            optimizer.step()
-            yield step + 1
+    """`minimise` each of `losses(rows)`, where rows is [steps, members, batch], drawn by `unit_weights`."""
+    cumulative = (unit_weights(unit, generator) * emphasis).cumsum(1)
+    at_once = max(1, min(_STEPS_AT_ONCE, _VALUES_AT_ONCE // (MEMBERS * BATCH_SIZE * network.row_size)))
+    counts = (min(at_once, steps - start) for start in range(0, steps, at_once))
+    drawn = (loss for count in counts for loss in losses(draw_batches(cumulative, count, generator)))
+    return minimise(network, drawn, steps)

@@ -57,6 +57,8 @@ def evaluate(
     With an `output` folder it also writes report.json there. `settings` are those of `EvaluateSettings`.
     """
     chosen = parse_settings(EvaluateSettings, settings)
+    if isinstance(model, list) and len(model) == 1:
+        model = model[0]
     if not isinstance(model, str | os.PathLike):
         raise UsageError(f"evaluate takes the path of one model, not a {type(model).__name__}")
     if output is not None:
@@ -86,7 +88,7 @@ def evaluate(
         "ds_range": manifest.ds_range,
         "guardrails": judge_guardrails(report.model_dump(mode="json")["metrics"], chosen.guardrails),
     }
-    return publish_report(report.model_copy(update=further), output, overwrite)
+    return publish_report(report.model_copy(update=further), output, overwrite, manifest, saved)
 
 
 def _check_inputs(dataset: Dataset, saved: SavedModel, settings: EvaluateSettings) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from timeloom.rl.cpe.clock import Clock
-from timeloom.rl.cpe.ensemble import MEMBERS, Ensemble, descend
+from timeloom.rl.cpe.ensemble import MEMBERS, MLP, Body, Ensemble, descend
 from timeloom.rl.cpe.episodes import Fit
 from timeloom.rl.cpe.intervals import student_factor
 from timeloom.rl.cpe.transitions import Situations, Transitions
@@ -32,9 +32,11 @@ _MOST_SPREAD = 0.25
 class ValueModel:
     """An ensemble's values of one policy. Its outputs are the reward, then each metric."""
 
-    def __init__(self, data: Transitions, clock: Clock, width: int, generator: torch.Generator) -> None:
+    def __init__(
+        self, data: Transitions, clock: Clock, width: int, generator: torch.Generator, body: Body
+    ) -> None:
         self.clock = clock
-        self.network = Ensemble(data.now, _TIME_INPUTS, data.rewards.shape[1], width, generator)
+        self.network = Ensemble(data.now, _TIME_INPUTS, data.rewards.shape[1], width, generator, body)
         gaps = data.gap[data.has_next]
         # A few decisions microseconds apart must not make the range a million times too wide.
         self._gap = max(float(gaps.min()), float(gaps.mean()) / 10) if len(gaps) else clock.time_unit or 1
@@ -102,16 +104,17 @@ def fit_values(
     seed: int,
     advance: Callable[[int], None],
     of_logger: bool = False,
+    body: Body = MLP,
+    pool_steps: bool = True,
 ) -> Fitted:
     """The target's values, or the logger's own. A horizon of one step makes it a model of the reward."""
     generator = torch.Generator().manual_seed(seed)
-    model = ValueModel(data, clock, width, generator)
+    model = ValueModel(data, clock, width, generator, body)
     continues = data.has_next_action if of_logger else data.has_next
     discount = torch.tensor(clock.discount(data.gap.numpy())).float() * continues
     bootstraps = bool(((discount > 0) & (data.gap < clock.end)).any())
-    # The longest logged episode. Values within it are learned too, to tell how much is expected after it.
-    reach = min(float((data.elapsed + data.gap).max()), clock.end) if bootstraps else clock.end
-    draw_left = _time_sampler(data, clock, reach, generator)
+    reach = logged_reach(data, clock) if bootstraps else clock.end
+    draw_left = time_sampler(data, clock, reach, generator, pool_steps)
     choose = Situations.at_logged if of_logger else Situations.under_policy
 
     def losses(rows: Tensor) -> Iterator[Tensor]:
@@ -131,6 +134,33 @@ def fit_values(
             logits = where.at_logged(model.logits(where))
             yield binary_cross_entropy_with_logits(logits, share.clamp(0, 1), known[step])
 
+    descent = descend(
+        model.network, losses, data.unit, steps, generator, 1.0 if of_logger else emphasis(data)
+    )
+    return settle(model, data, descent, steps, advance, reach, choose)
+
+
+def emphasis(data: Transitions) -> Tensor:
+    """[rows] An action that the policy never takes enters no estimate, and gets little effort."""
+    return _OFF_POLICY + data.now.at_logged(data.now.policy[..., None])[:, 0]
+
+
+def logged_reach(data: Transitions, clock: Clock) -> float:
+    """The longest logged episode. Values within it are learned too, to tell how much is expected after it."""
+    return min(float((data.elapsed + data.gap).max()), clock.end)
+
+
+def settle(
+    model: ValueModel,
+    data: Transitions,
+    descent: Iterator[int],
+    steps: int,
+    advance: Callable[[int], None],
+    reach: float,
+    choose: Callable[[Situations, Tensor], Tensor] = Situations.under_policy,
+) -> Fitted:
+    """Run a model's `descent`, and judge it by how its values of the first states moved."""
+    clock = model.clock
     probed = (data.elapsed == data.elapsed.min()) | (clock.horizon == 1)
     starts = data.now[probed.nonzero()[:_PROBE_ROWS, 0]]
 
@@ -139,9 +169,7 @@ def fit_values(
         return choose(starts, model.values(starts, ticks)).mean(1)
 
     halfway = mean_values(clock.end)
-    # The value of an action that the policy never takes enters no estimate, so it gets little of the effort.
-    emphasis = 1.0 if of_logger else _OFF_POLICY + data.now.at_logged(data.now.policy[..., None])[:, 0]
-    for step in descend(model.network, losses, data.unit, steps, generator, emphasis):
+    for step in descent:
         advance(1)
         if step == steps // 2:
             halfway = mean_values(clock.end)
@@ -167,13 +195,16 @@ def _assess(model: ValueModel, final: Tensor, halfway: Tensor, within_reach: Ten
     ]
 
 
-def _time_sampler(
-    data: Transitions, clock: Clock, reach: float, generator: torch.Generator
+def time_sampler(
+    data: Transitions, clock: Clock, reach: float, generator: torch.Generator, pool_steps: bool
 ) -> Callable[[Tensor], Tensor]:
     """Draws the ticks left for each row: half as they were, half as if the row came at another time.
 
     The policy may meet a state later than any logged episode did, and the state's dynamics are the same then.
+    Without `pool_steps`, all are as they were.
     """
+    if not pool_steps:
+        return lambda rows: clock.end - data.elapsed[rows]
     ends = torch.tensor([clock.end, reach], dtype=torch.float64)
     tick = max(1, int(np.gcd.reduce(data.gap[data.has_next].long().numpy())))
     grid = ends.nan_to_num(posinf=0)[:, None] * torch.arange(_TIME_DRAWS) / _TIME_DRAWS // tick * tick

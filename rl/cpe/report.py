@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
 
 from timeloom.pipeline.artifacts import Manifest, Record, drafting
+from timeloom.pipeline.dataset import DatasetManifest
 from timeloom.pipeline.storage import PathLike
 from timeloom.rl.cpe.episodes import Episodes, Scores
 from timeloom.rl.cpe.intervals import Bootstrap
@@ -14,6 +15,10 @@ from timeloom.rl.cpe.overlap import Overlap, measure_overlap
 from timeloom.rl.cpe.reliability import Judged, judge_estimates, omitted_estimators
 from timeloom.rl.cpe.settings import ReportSettings
 from timeloom.rl.cpe.verdict import Verdict, choose_headline, decide
+from timeloom.rl.report.evaluation import report_html
+
+if TYPE_CHECKING:
+    from timeloom.rl.model_files import SavedModel
 
 
 class Interval(Record):
@@ -133,10 +138,17 @@ def build_report(
         )
 
 
-def publish_report(report: Report, output: PathLike | None, overwrite: bool) -> dict[str, Any]:
-    """Write the report if there is an `output`, and return it as plain JSON values."""
+def publish_report(
+    report: Report,
+    output: PathLike | None,
+    overwrite: bool,
+    dataset: DatasetManifest | None = None,
+    model: "SavedModel | None" = None,
+) -> dict[str, Any]:
+    """Write the report and its page if there is an `output`, and return it as plain JSON values."""
     if output is not None:
         with drafting(output, Report, overwrite) as draft:
+            (draft.folder / "report.html").write(report_html(report, dataset, model))
             report = draft.publish(report)
     return report.model_dump(mode="json")
 
@@ -148,14 +160,17 @@ def _findings(judged: Mapping[str, Judged]) -> Findings:
         )
         for name, one in judged.items()
     }
-    headline = difference = None
+    headline = baseline = difference = None
     if name := choose_headline(judged):
         chosen = judged[name]
         headline = Headline(**_numbers(chosen.sampled.value, chosen.interval()), estimator=name)
         if not judged["logged"].doubt:
+            baseline = Headline(
+                **_numbers(judged["logged"].sampled.value, judged["logged"].interval()), estimator="logged"
+            )
             paired = chosen.sampled - judged["logged"].sampled
             difference = Difference(**_numbers(paired.value, paired.interval()))
-    return Findings(estimates=estimates, headline=headline, difference=difference)
+    return Findings(estimates=estimates, headline=headline, baseline=baseline, difference=difference)
 
 
 def _diagnostics(episodes: Episodes, overlap: Overlap, rows: int) -> dict[str, int | float | None]:

@@ -27,6 +27,12 @@ class ScoreSettings(ReportSettings):
 class EvaluateSettings(ReportSettings):
     gamma: Fraction | None = None
     """The discount. By default the one that the model was trained with."""
+    baseline: str = "logged"
+    """What the policy has to beat: `logged`, or the path of the model that runs today."""
+    trust_probabilities: bool = False
+    """Let fitted or implausible probabilities of the logger carry a verdict. The report records it."""
+    trust_extrapolation: bool = False
+    """Let the models carry a verdict on actions that the logger does not take. The report records it."""
     guardrails: Guardrails = {}
     """Limits on metrics, by name. The report says which of them its intervals clear."""
     q_model: Literal["fqe", "heads"] = "fqe"

@@ -1,0 +1,60 @@
+"""Shuffled rows in the order of their episodes, and sums along them."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Chains:
+    """Runs of rows that follow one another, end to end."""
+
+    rows: Tensor
+    lengths: Tensor
+
+    @classmethod
+    def of(cls, successor: Tensor) -> "Chains":
+        """From each row's successor, or -1. Every pass doubles how far a row has looked ahead."""
+        own = torch.arange(len(successor))
+        last, distance = torch.where(successor < 0, own, successor), (successor >= 0).long()
+        for _ in range(len(successor).bit_length()):
+            distance, last = distance + distance[last], last[last]
+        rows = torch.argsort(last * len(own) - distance)
+        return cls(rows, last[rows].unique_consecutive(return_counts=True)[1])
+
+    @property
+    def first(self) -> Tensor:
+        """[chains] The place in `rows` at which each starts."""
+        return self.lengths.cumsum(0) - self.lengths
+
+    @property
+    def continues(self) -> Tensor:
+        """[rows] The next row is this one's successor."""
+        return torch.ones(len(self.rows), dtype=torch.bool).index_fill(
+            0, self.first + self.lengths - 1, False
+        )
+
+    def spread(self, values: Tensor) -> Tensor:
+        """[chains] to [rows]."""
+        return values.repeat_interleave(self.lengths)
+
+    def sample(self, rows: int, generator: torch.Generator) -> "Chains":
+        """Random whole chains, of about this many rows in all."""
+        if len(self.rows) <= rows:
+            return self
+        count = max(1, rows * len(self.lengths) // len(self.rows))
+        chosen = torch.randint(len(self.lengths), (count,), generator=generator)
+        taken = Chains(self.rows, self.lengths[chosen])
+        shift = taken.spread(self.first[chosen] - taken.first)
+        return Chains(self.rows[torch.arange(len(shift)) + shift], taken.lengths)
+
+
+def sum_ahead(terms: Tensor, carry: Tensor) -> Tensor:
+    """y[i] = terms[i] + carry[i] * y[i + 1]. Terms are [..., rows, outputs], and `carry` [rows] ends in 0."""
+    reach = 1
+    while carry.any():
+        terms = terms + carry[:, None] * terms.roll(-reach, -2)
+        carry = (carry * carry.roll(-reach)).clamp(max=1e100)
+        reach *= 2
+    return terms
