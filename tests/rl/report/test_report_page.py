@@ -1,0 +1,162 @@
+"""report.html as `evaluate` writes it, and as a browser shows it."""
+
+import json
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+from timeloom.pipeline.dataset import Actions
+from timeloom.pipeline.features.feature import Feature
+from timeloom.rl import evaluate, evaluate_scores, train
+from timeloom.rl.cpe.report import Candidate, Report
+from timeloom.rl.report.evaluation import report_html
+
+SCRIPT = "<script>document.title='run'</script>"
+IMAGE = '"><img src=x onerror=alert(1)>'
+LONG = "no_place_to_break_" * 12
+ACTIONS = ("$5 or $10", "</svg><b>", LONG)
+
+
+@pytest.fixture(scope="module")
+def trained(make_dataset, tmp_path_factory):
+    """The report of a bandit whose second action pays, and whose every name is awkward."""
+    random, rows, folder = np.random.default_rng(0), 600, tmp_path_factory.mktemp("run")
+    action = random.integers(3, size=rows)
+    columns = {
+        "state": random.normal(size=(rows, 2)),
+        "action": action,
+        "reward": (action == 1) * 1.0,
+        "action_probability": np.full(rows, 1 / 3),
+        "metrics": (action[:, None] == 1) * 1.0,
+    }
+    example = {"mdp_id": IMAGE, "sequence_number": 1, "detail": LONG}
+    dataset = make_dataset(
+        columns,
+        splits=("train", "select", "eval"),
+        actions=Actions(kind="discrete", names=ACTIONS),
+        features=[Feature(id=id, name=name, type="untouched") for id, name in enumerate([SCRIPT, LONG])],
+        metrics=[IMAGE],
+        audit={"problems": [{"severity": "warning", "message": f"see {SCRIPT}", "examples": [example]}]},
+        config={"features": [SCRIPT], "file": "s3://user:secret@bucket/key"},
+    )
+    train(dataset, folder / "model", algorithm="dqn", steps=100, learning_rate=0.01, log_every=10)
+    guardrails = {IMAGE: {"max_rise": "1%"}}
+    evaluate(dataset, folder / "model", folder / "report", fit_steps=20, guardrails=guardrails)
+    return folder / "report"
+
+
+def scored(folder, rewards, target):
+    """400 one-step episodes from a fair coin, and a policy that takes heads with the probability `target`."""
+    table = {
+        "mdp_id": list(map(str, range(400))),
+        "sequence_number": [0] * 400,
+        "reward": rewards * 200,
+        "action_probability": [0.5] * 400,
+        "target_probability": [target, 1 - target] * 200,
+    }
+    evaluate_scores(pa.table(table), output=folder, gamma=1)
+    return folder
+
+
+@pytest.fixture
+def show(browser):
+    """Opens a report with everything unfolded. It may ask for no other file, and raise no complaint."""
+    pages, noise = [], []
+
+    def open_page(folder, width=1200):
+        page, url = (
+            browser.new_page(viewport={"width": width, "height": 800}),
+            (folder / "report.html").as_uri(),
+        )
+        pages.append(page)
+        page.context.set_offline(True)
+        page.on("request", lambda request: request.url == url or noise.append(request.url))
+        page.on("console", lambda message: noise.append(message.text))
+        page.goto(url)
+        page.evaluate("document.querySelectorAll('details').forEach(each => each.open = true)")
+        return page
+
+    yield open_page
+    for page in pages:
+        page.close()
+    assert noise == []
+
+
+def test_the_page_is_part_of_the_report_and_holds_no_password(trained):
+    content = (trained / "report.html").read_bytes()
+    assert json.loads((trained / "report.json").read_text())["files"]["report.html"] == len(content)
+    assert b"<script" not in content
+    assert b"secret" not in content
+
+
+def test_the_verdict_comes_first_and_then_its_evidence(show, trained):
+    page = show(trained)
+
+    assert page.inner_text("body").startswith("The new policy is better than the logged policy.")
+    assert f"A guardrail on {IMAGE} bars publishing it." in page.inner_text("header")
+    sections = ["Estimates", "Metrics", "Overlap with the log", "Training", "Data", "Config"]
+    assert page.locator("h2").all_inner_texts() == sections
+    for name in ("Estimates", "Overlap with the log", "Training"):
+        assert page.locator(f"section:has(h2:text-is('{name}')) svg").first.bounding_box()["height"] > 50
+    for name, estimate in json.loads((trained / "report.json").read_text())["estimates"].items():
+        cells = page.locator(f"tr:has(td:first-child:text-matches('^{name} ')) td").all_inner_texts()
+        if estimate["value"] is not None:
+            assert float(cells[1].replace("\u2212", "-")) == pytest.approx(estimate["value"], rel=1e-3)
+        assert cells[3].startswith("unreliable") != estimate["reliable"]
+
+
+def test_names_stay_text(show, trained):
+    page = show(trained)
+
+    assert page.locator("script, img, b").count() == 0
+    assert page.title() == "Timeloom report: better"
+    assert {SCRIPT, IMAGE, *ACTIONS} <= set(page.locator("td").all_inner_texts())
+    assert set(ACTIONS[:2]) <= set(page.locator("svg text").all_text_contents())
+
+
+@pytest.mark.parametrize("width", [320, 700, 1400])
+def test_nothing_scrolls_sideways_and_charts_stay_legible(show, trained, width):
+    page = show(trained, width)
+
+    too_wide = "all => all.filter(each => each.scrollWidth > each.clientWidth).length"
+    assert page.locator("html, .table").evaluate_all(too_wide) == 0
+    heights = page.locator("svg text").evaluate_all("all => all.map(t => t.getBoundingClientRect().height)")
+    assert min(heights) >= 8
+
+
+@pytest.mark.parametrize(
+    ("rewards", "target", "sentence", "figures"),
+    [
+        ([3, 1], 0.9, "The new policy is better than the logged policy.", ["2", "2.8", "+0.8 (+40%)"]),
+        ([-3, -1], 0.9, "The new policy is worse than the logged policy.", ["-2", "-2.8", "-0.8"]),
+        ([1, -1], 0.5, "This log cannot tell whether the new policy is better than", ["0", "0", "0"]),
+    ],
+)
+def test_a_score_table_has_a_page_with_a_ratio_only_to_a_positive_value(
+    show, tmp_path, rewards, target, sentence, figures
+):
+    page = show(scored(tmp_path / "report", rewards, target))
+
+    assert page.inner_text("h1").startswith(sentence)
+    assert [
+        each.replace("\u2212", "-") for each in page.locator(".tiles strong").all_inner_texts()
+    ] == figures
+    assert page.locator("h2").all_inner_texts() == ["Estimates", "Overlap with the log", "Config"]
+
+
+def test_a_report_without_a_headline_quotes_no_figure(show, trained, tmp_path):
+    changes = {
+        "verdict": "inconclusive",
+        "config": {"baseline": "old/model"},
+        "candidates": [Candidate(model=IMAGE, model_id="a1", score=0.5, chosen=True)],
+        **dict.fromkeys(("headline", "baseline", "difference")),
+    }
+    report = Report.model_validate_json((trained / "report.json").read_text()).model_copy(update=changes)
+    (tmp_path / "report.html").write_bytes(report_html(report))
+
+    page = show(tmp_path)
+
+    assert page.inner_text("h1").endswith("better than the baseline model.")
+    assert page.locator(".tiles strong").all_inner_texts()[1:] == ["Unknown"] * 3
+    assert page.locator("tr:has-text('chosen') td").all_inner_texts() == [IMAGE, "a1", "0.5", "chosen"]
