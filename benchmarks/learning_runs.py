@@ -83,7 +83,7 @@ class Workbench:
         learn = (
             partial(train, self._path(run.logs, "dataset")) if run.logs else partial(train_online, run.env)
         )
-        trained = learn(model, overwrite=True, device=self.device, threads=1, **run.settings)
+        trained = learn(model, overwrite=True, device=self.device, threads=1, cpe=False, **run.settings)
         played = rollout(
             run.env, load_policy(model), episodes=run.episodes, horizon=run.horizon, seed=_PLAY_SEED
         )

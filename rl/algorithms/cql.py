@@ -14,7 +14,7 @@ from timeloom.rl.choices import masked, pick
 
 
 class DiscreteCQLSettings(DQNSettings):
-    cql_weight: NonNegativeFloat = 0.3
+    cql_weight: NonNegativeFloat = 0.03
     """Of the penalty, against a TD loss in scaled rewards."""
 
 
@@ -28,6 +28,10 @@ class ContinuousCQLSettings(SACSettings):
 class DiscreteCQL(DQN):
     settings_class = DiscreteCQLSettings
     settings: DiscreteCQLSettings
+    # Where the best policy can recover from any one action, pure maxima leave all actions about equal, and
+    # noise picks among them. The logger's share keeps the safer action ahead.
+    defaults = DQN.defaults | {"logged_share": 0.2, "steps": 6_000, "target_rate": 0.03}
+    online_defaults = DQN.online_defaults | {"logged_share": 0.0}
 
     def losses(self, batch: Batch) -> Losses:
         values = self.q(batch.state)

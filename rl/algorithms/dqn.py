@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from timeloom.pipeline.settings import Fraction
 from timeloom.rl.algorithms.algorithm import VALUE, Algorithm, Losses
 from timeloom.rl.batch import Batch
 from timeloom.rl.choices import masked_argmax, pick
@@ -30,6 +31,8 @@ class BootstrapSettings(TrainSettings):
 class DQNSettings(BootstrapSettings):
     loss: Literal["mse", "huber"] = "mse"
     """Of the temporal-difference error."""
+    logged_share: Fraction = 0.0
+    """The share of the next state's value that comes from the logged next action, and not the best one."""
 
 
 def next_action(
@@ -44,12 +47,17 @@ def next_action(
 
 class DQN(Algorithm[DQNSettings]):
     settings_class = DQNSettings
-    defaults = {"network": {"dueling": True, "layer_norm": True}, "average_steps": 500}
-    online_defaults = {"steps": 20_000, "target_rate": 0.05}
+    # Layer norm flattens the values of states beyond the logs, where an improved policy soon goes.
+    defaults = {"network": {"dueling": True, "activation": "silu"}, "average_steps": 500}
+    online_defaults = {
+        "network": {"layer_norm": True, "activation": "relu"},
+        "steps": 20_000,
+        "target_rate": 0.05,
+    }
 
     def __init__(self, task: Task, settings: DQNSettings) -> None:
         super().__init__(task, settings)
-        self.needs_next_action = not settings.maxq
+        self.needs_next_action = not settings.maxq or settings.logged_share > 0
         self.q = q_network(task, settings.network)
         self.target_q = frozen_copy(self.q)
 
@@ -64,5 +72,8 @@ class DQN(Algorithm[DQNSettings]):
         with torch.no_grad():
             following = self.target_q(batch.next_state)
             action = next_action(batch, self.settings, self.q, following)
-            target = batch.reward + batch.discount * pick(following, action)
+            next_value = pick(following, action)
+            if self.settings.logged_share:
+                next_value = next_value.lerp(pick(following, batch.next_action), self.settings.logged_share)
+            target = batch.reward + batch.discount * next_value
         return {"q": TD_LOSSES[self.settings.loss](logged, target), VALUE: logged.detach().mean()}

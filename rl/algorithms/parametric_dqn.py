@@ -33,7 +33,7 @@ class ParametricDQNSettings(BootstrapSettings):
 
 class ParametricDQN(Algorithm[ParametricDQNSettings]):
     settings_class = ParametricDQNSettings
-    defaults = {"network": {"layer_norm": True}, "average_steps": 500}
+    defaults = {"network": {"activation": "silu"}, "average_steps": 500}
     online_defaults = DQN.online_defaults
 
     def __init__(self, task: Task, settings: ParametricDQNSettings) -> None:
