@@ -107,7 +107,7 @@ def _publish(
 ) -> StudyManifest:
     findings = summarize(plans, results)
     with drafting(folder, StudyManifest, overwrite=True) as draft:
-        with (draft.folder / "results.parquet").create() as file:
+        with (draft.folder / "results/part.parquet").create() as file:
             pyarrow.parquet.write_table(results_table(plans, results), file)
         with (draft.folder / "summary.csv").create() as file:
             pyarrow.csv.write_csv(summary_table(findings), file)

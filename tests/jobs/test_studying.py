@@ -24,7 +24,7 @@ def policy(features, allowed):
 
 
 def rows(folder):
-    return pq.read_table(Path(folder, "results.parquet")).drop_columns("seconds").to_pylist()
+    return pq.read_table(Path(folder, "results")).drop_columns("seconds").to_pylist()
 
 
 @pytest.fixture(scope="module")

@@ -90,10 +90,11 @@ def test_pixel_gridworld_is_one_hot_and_then_blank():
 
 
 def test_mountain_car_follows_its_equations_to_the_step_after_the_flag():
+    """It swings until it has hit the left wall."""
     env = make("MountainCar", max_episode_steps=1000)
     x, speed, terminal, walls = round(float(env.reset(seed=0)[0][0]), 1), 0.0, False, 0
     while not terminal:
-        action, was_there = 0 if speed < 0 else 2, x >= 0.5
+        action, was_there = 0 if speed < 0 or (x > 0 and not walls) else 2, x >= 0.5
         speed = min(max(speed + 0.001 * (action - 1) - 0.0025 * math.cos(3 * x), -0.07), 0.07)
         x = min(max(x + speed, -1.2), 0.6)
         if x == -1.2:
