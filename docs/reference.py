@@ -25,6 +25,7 @@ from timeloom.rl.algorithms.registry import ALGORITHMS, algorithm_class
 from timeloom.rl.cpe.settings import EvaluateSettings, ScoreSettings
 from timeloom.rl.serving.settings import ExportSettings, PublishSettings
 from timeloom.rl.settings import TrainSettings
+from timeloom.rl.study.settings import StudySettings
 
 PAGE = Path(__file__).with_suffix(".md")
 
@@ -49,6 +50,7 @@ SECTIONS: dict[str, type[BaseModel]] = {
     "export": ExportSettings,
     "publish": PublishSettings,
     "predict": PredictSettings,
+    "study": StudySettings,
     "import-minari": MinariImportSettings,
     "export-minari": MinariExportSettings,
     "ReplayBuffer": ReplaySettings,
