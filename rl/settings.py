@@ -21,6 +21,8 @@ class NetworkSettings(Settings):
     """Normalise each hidden layer."""
     dueling: bool = False
     """Split discrete Q-values into a state value and advantages."""
+    deep_heads: bool = True
+    """Give each of those two heads a hidden layer of half the width."""
     encoder: Literal["auto", "flat", "conv"] = "auto"
     """`auto` convolves observations that are images of at least 16 by 16."""
     image_shape: Widths = ()

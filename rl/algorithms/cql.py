@@ -30,7 +30,7 @@ class DiscreteCQL(DQN):
     settings: DiscreteCQLSettings
     # Where the best policy can recover from any one action, pure maxima leave all actions about equal, and
     # noise picks among them. The logger's share keeps the safer action ahead.
-    defaults = DQN.defaults | {"logged_share": 0.2, "steps": 6_000, "target_rate": 0.03}
+    defaults = DQN.defaults | {"logged_share": 0.2, "steps": 4_000, "batch_size": 128, "target_rate": 0.03}
     online_defaults = DQN.online_defaults | {"logged_share": 0.0}
 
     def losses(self, batch: Batch) -> Losses:

@@ -48,9 +48,10 @@ def next_action(
 class DQN(Algorithm[DQNSettings]):
     settings_class = DQNSettings
     # Layer norm flattens the values of states beyond the logs, where an improved policy soon goes.
-    defaults = {"network": {"dueling": True, "activation": "silu"}, "average_steps": 500}
+    # Deep heads fit noise there, since advantages are small beside values.
+    defaults = {"network": {"dueling": True, "deep_heads": False, "activation": "silu"}, "average_steps": 500}
     online_defaults = {
-        "network": {"layer_norm": True, "activation": "relu"},
+        "network": {"layer_norm": True, "deep_heads": True, "activation": "relu"},
         "steps": 20_000,
         "target_rate": 0.05,
     }

@@ -46,7 +46,7 @@ class Dueling(nn.Module):
     def __init__(self, inputs: int, actions: int, atoms: int, settings: NetworkSettings) -> None:
         super().__init__()
         width = [inputs, *settings.hidden][-1]
-        half = [max(1, width // 2)]
+        half = [max(1, width // 2)] if settings.deep_heads else []
         self.trunk = nn.Sequential(*hidden_layers(inputs, settings.hidden, settings))
         self.value = mlp(width, half, atoms, settings)
         self.advantage = mlp(width, half, actions * atoms, settings)
