@@ -2,8 +2,11 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from timeloom.rl.cpe.clock import Bools, Ints
 
 
 @dataclass(frozen=True)
@@ -21,7 +24,7 @@ class Chains:
         for _ in range(len(successor).bit_length()):
             distance, last = distance + distance[last], last[last]
         rows = torch.argsort(last * len(own) - distance)
-        return cls(rows, last[rows].unique_consecutive(return_counts=True)[1])
+        return cls(rows, torch.unique_consecutive(last[rows], return_counts=True)[1])
 
     @property
     def first(self) -> Tensor:
@@ -48,6 +51,18 @@ class Chains:
         taken = Chains(self.rows, self.lengths[chosen])
         shift = taken.spread(self.first[chosen] - taken.first)
         return Chains(self.rows[torch.arange(len(shift)) + shift], taken.lengths)
+
+
+def successors(episode: Ints, ordinal: Ints, has_next: Bools) -> Tensor:
+    """[rows] The row of each one's next step, or -1 if that is not among them."""
+    order = np.lexsort((ordinal, episode))
+    earlier, later = order[:-1], order[1:]
+    follows = (
+        has_next[earlier] & (episode[earlier] == episode[later]) & (ordinal[earlier] + 1 == ordinal[later])
+    )
+    found = np.full(len(order), -1)
+    found[earlier[follows]] = later[follows]
+    return torch.from_numpy(found)
 
 
 def sum_ahead(terms: Tensor, carry: Tensor) -> Tensor:

@@ -29,6 +29,12 @@ class Episodes:
     """[rows] log(target probability / logged probability) of the logged action."""
     unsupported: Floats | None = None
     """[rows] The target's probability of actions that the logger does not take. None: nobody can tell."""
+    is_fitted: bool = False
+    """The log has no true probabilities, and those behind `log_ratio` are fitted."""
+    fitted_ratio: Floats | None = None
+    """[episodes] The sum of fitted over logged probability. If the logged ones are true, it is 1 a row."""
+    smoothing: float | None = None
+    """Continuous actions: `log_ratio` is of the policy with this much noise, which is more than its own."""
 
     @property
     def rows(self) -> int:
@@ -88,7 +94,7 @@ class Episodes:
 
     def total(self, values: Floats) -> Floats:
         """[rows] to [episodes]."""
-        return np.add.reduceat(values, self.first)
+        return np.add.reduceat(values, self.first, dtype=np.float64)
 
     def _running_sum(self, values: Floats) -> Floats:
         # Taking each episode's total off again keeps the sum small, and so exact, however long the table is.
@@ -104,6 +110,9 @@ class Fit:
     margin: float = 0.0
     """Half the width of a 95% interval for the error of its mean prediction."""
     doubt: str | None = "the error of the model behind it is unknown, and is not in its interval"
+    below: float = 0.0
+    above: float = 0.0
+    """How much lower or higher the truth may also be, for what the log does not show."""
 
 
 @dataclass(frozen=True)
@@ -124,6 +133,14 @@ class Scores:
     reward_fit: Fit = Fit()
     logged_fit: Fit = Fit()
     """Of the model behind `rest_logged`."""
+    simulated: Floats | None = None
+    """[episodes] The target's return from each start in learned dynamics. NaN where that was not tried."""
+    simulation_fit: Fit = Fit()
+    unknown: float | None = None
+    """The discounted chance that such an episode comes to a step that is unlike the log."""
+    replayed: Floats | None = None
+    """[episodes] As `simulated`, for the fitted logger."""
+    replay_fit: Fit = Fit()
     other_rewards: tuple[float, ...] = ()
     """Rewards seen outside these rows, which widen the range of what is possible."""
 

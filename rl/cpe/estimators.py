@@ -95,6 +95,12 @@ def magic(scores: Scores) -> Statistic:
     return lambda counts: model(counts) + corrections(counts) @ kept
 
 
+def model_based(scores: Scores) -> Statistic:
+    """The mean of the returns in learned dynamics."""
+    assert scores.simulated is not None
+    return simulated_mean(scores.episodes, scores.simulated)
+
+
 def step_direct(scores: Scores) -> Statistic:
     """The mean over rows of the reward that the model expects of the target."""
     assert scores.reward_target is not None
@@ -140,6 +146,7 @@ ESTIMATORS = {
     "sequential_dr": Estimator(doubly_robust, "weights", ("q_logged", "v_target")),
     "wdr": Estimator(weighted_doubly_robust, "weights", ("q_logged", "v_target")),
     "magic": Estimator(magic, "weights", ("q_logged", "v_target")),
+    "model_based": Estimator(model_based, "model", ("simulated",)),
     "step_dm": Estimator(step_direct, "model", ("reward_target",), per_step=True),
     "step_ips": Estimator(step_inverse_propensity, "weights", per_step=True),
     "step_snips": Estimator(step_self_normalised, "weights", per_step=True),
@@ -168,8 +175,17 @@ def episode_mean(episodes: Episodes, values: Floats) -> Statistic:
     return _quotient(episodes, values, np.ones_like(values))
 
 
+def simulated_mean(episodes: Episodes, returns: Floats) -> Statistic:
+    """Over the episodes that were simulated."""
+    return _quotient(episodes, np.nan_to_num(returns), np.isfinite(returns).astype(np.float64))
+
+
 def row_mean(episodes: Episodes, values: Floats) -> Statistic:
-    return _quotient(episodes, episodes.total(values), episodes.lengths.astype(np.float64))
+    return row_mean_of_totals(episodes, episodes.total(values))
+
+
+def row_mean_of_totals(episodes: Episodes, totals: Floats) -> Statistic:
+    return _quotient(episodes, totals, episodes.lengths.astype(np.float64))
 
 
 def ratios(episodes: Episodes) -> Floats:
@@ -189,7 +205,9 @@ def bellman_errors(scores: Scores) -> Floats:
     episodes = scores.episodes
     next_value = np.roll(episodes.discount * scores.v_target, -1)
     next_value[episodes.last] = 0
-    return scores.payoff(scores.rest_target) + next_value - episodes.discount * scores.q_logged
+    next_value -= episodes.discount * scores.q_logged
+    next_value += scores.payoff(scores.rest_target)
+    return np.asarray(next_value)
 
 
 def _plus(left: Statistic, right: Statistic) -> Statistic:

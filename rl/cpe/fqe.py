@@ -16,6 +16,7 @@ from timeloom.rl.cpe.clock import Clock
 from timeloom.rl.cpe.ensemble import MEMBERS, MLP, Body, Ensemble, descend
 from timeloom.rl.cpe.episodes import Fit
 from timeloom.rl.cpe.intervals import student_factor
+from timeloom.rl.cpe.ranges import ReturnRange
 from timeloom.rl.cpe.transitions import Situations, Transitions
 
 _OFF_POLICY = 0.05
@@ -37,15 +38,8 @@ class ValueModel:
     ) -> None:
         self.clock = clock
         self.network = Ensemble(data.now, _TIME_INPUTS, data.rewards.shape[1], width, generator, body)
-        gaps = data.gap[data.has_next]
-        # A few decisions microseconds apart must not make the range a million times too wide.
-        self._gap = max(float(gaps.min()), float(gaps.mean()) / 10) if len(gaps) else clock.time_unit or 1
-        self._longest = int(data.elapsed.max() / self._gap) + 1
-        # A step brings `_low` to `_high`; the last one may bring more or less, but comes just once.
-        low, high = (data.rewards * ~data.terminal[:, None]).aminmax(dim=0)
-        self._low, self._high = low.clamp(max=0), high.clamp(min=0)
-        self._final_low = data.rewards.amin(0) - self._low
-        self._final_high = data.rewards.amax(0) - self._high
+        possible = ReturnRange(data, clock)
+        self._steps, self.bounds = possible.steps, possible.bounds
         end = torch.tensor(clock.end, dtype=torch.float64)
         self._all_steps = self._steps(end)
         length = min(float(self._all_steps), len(data.unit) / max(1, int(data.terminal.sum())))
@@ -57,17 +51,6 @@ class ValueModel:
         self._gain = (self.typical_return / (span * guess * (1 - guess))).clamp(_EDGE, 1)
         # Members start apart, so that they agree only on what the data has settled.
         self._offset = guess.logit() + self._gain * torch.linspace(-1, 1, MEMBERS)[:, None, None, None]
-
-    def _steps(self, left: Tensor) -> Tensor:
-        """[..., 1] The discounted count of the decisions in the ticks that are left; at least this one."""
-        steps = self.clock.steps_within(left.numpy(), self._gap, self._longest)
-        return torch.tensor(steps, dtype=torch.float32).clamp(min=1)[..., None]
-
-    def bounds(self, left: Tensor) -> tuple[Tensor, Tensor]:
-        """[..., outputs] The lowest return, and how far above it the highest is."""
-        steps = self._steps(left)
-        lowest = steps * self._low + self._final_low
-        return lowest, (steps * self._high + self._final_high - lowest).clamp(min=1e-30)
 
     def inputs(self, where: Situations, left: Tensor) -> Situations:
         """`where` with the time left as part of its state."""

@@ -29,6 +29,9 @@ class Sampled:
     least_below: float = 0.0
     least_above: float = 0.0
     """How far the interval reaches even if the resamples all agree."""
+    unknown_below: float = 0.0
+    unknown_above: float = 0.0
+    """Added to its ends, for what the log does not show at all."""
 
     def __sub__(self, other: "Sampled") -> "Sampled":
         """The paired difference. Both must come from the same `Bootstrap`."""
@@ -39,6 +42,8 @@ class Sampled:
             float(np.hypot(self.margin, other.margin)),
             max(self.least_below, other.least_above),
             max(self.least_above, other.least_below),
+            self.unknown_below + other.unknown_above,
+            self.unknown_above + other.unknown_below,
         )
 
     @property
@@ -54,7 +59,7 @@ class Sampled:
         student = student_factor(self.groups) * self.stderr * np.sqrt(self.groups / (self.groups - 1))
         below = np.hypot(max(self.value - low, student, self.least_below), self.margin)
         above = np.hypot(max(high - self.value, student, self.least_above), self.margin)
-        return float(self.value - below), float(self.value + above)
+        return float(self.value - below - self.unknown_below), float(self.value + above + self.unknown_above)
 
 
 class Bootstrap:

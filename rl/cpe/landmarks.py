@@ -53,7 +53,7 @@ class Solved:
         """[members, rows, choices, outputs], with `left` ticks until the horizon."""
         after = ((left / self.gap).ceil() - 1).clamp(0, len(self.onward) - 1).long()
         pieces = []
-        for rows in torch.arange(len(left)).split(_ROWS_AT_ONCE):
+        for rows in torch.split(torch.arange(len(left)), _ROWS_AT_ONCE):
             rewards, places = self.dynamics(where[rows])
             pieces.append(rewards + places @ self.onward[after[rows]].transpose(0, 1))
         return torch.cat(pieces, 1)
@@ -111,12 +111,12 @@ def _landmarks(data: Transitions, generator: torch.Generator) -> tuple[Situation
         else torch.tensor([0])
     )
     states = data.next.state[drawn]
-    distinct, which = states.unique(dim=0, return_inverse=True)
+    distinct, which = torch.unique(states, dim=0, return_inverse=True)
     first = torch.full((len(distinct),), len(drawn)).scatter_reduce(
         0, which, torch.arange(len(drawn)), "amin"
     )
     landmarks = data.next[drawn[first.sort().values[:MAX_LANDMARKS]]]
-    pieces = data.next.state.split(16 * _ROWS_AT_ONCE)
+    pieces = torch.split(data.next.state, 16 * _ROWS_AT_ONCE)
     nearest = torch.cat([torch.cdist(piece, landmarks.state).argmin(1) for piece in pieces])
     return landmarks, nearest.masked_fill(data.terminal, len(landmarks.state)), len(distinct) <= MAX_LANDMARKS
 

@@ -6,12 +6,13 @@ import numpy as np
 
 from timeloom.rl.cpe.clock import Floats
 from timeloom.rl.cpe.episodes import Episodes
-from timeloom.rl.cpe.estimators import episode_mean, ratios, relative, row_mean
+from timeloom.rl.cpe.estimators import episode_mean, ratios, relative, row_mean, row_mean_of_totals
 from timeloom.rl.cpe.intervals import Bootstrap, Sampled
 
 MIN_EFFECTIVE_UNITS = 30
 MAX_UNSUPPORTED_EPISODES = 0.01
 _WEIGHT_TOLERANCE = 0.02
+_MISFIT_TOLERANCE = 0.05
 _WEIGHT_STDERRS = 3.5
 _CERTAIN = 1 - 1e-9
 
@@ -33,13 +34,17 @@ class Weights:
         return not abs(self.mean.value - 1) <= allowed
 
     @property
+    def scarcity(self) -> str | None:
+        if self.effective_units >= MIN_EFFECTIVE_UNITS - 1e-6:
+            return None
+        return (
+            f"too little of the log follows the policy: it is worth {self.effective_units:.1f} "
+            f"independent samples, and {MIN_EFFECTIVE_UNITS} are needed"
+        )
+
+    @property
     def doubt(self) -> str | None:
-        if self.effective_units < MIN_EFFECTIVE_UNITS - 1e-6:
-            return (
-                f"too little of the log follows the policy: it is worth {self.effective_units:.1f} "
-                f"independent samples, and {MIN_EFFECTIVE_UNITS} are needed"
-            )
-        return _off(self) if self.is_off else None
+        return self.scarcity or (_off(self) if self.is_off else None)
 
 
 @dataclass(frozen=True)
@@ -50,10 +55,26 @@ class Overlap:
     """The target's probability, at an average row, of an action that the logger does not take there."""
     unsupported_episodes: float | None
     """Its probability of such an action anywhere along an average logged episode."""
+    is_fitted: bool
+    fitted_ratio: Sampled | None
+    """The mean of fitted over logged probability."""
 
     @property
-    def doubt(self) -> str | None:
-        """Why no estimate of the target's value can be trusted, whether it is weighted or from a model."""
+    def reservation(self) -> str | None:
+        """Why the logger's probabilities cannot be relied on."""
+        if self.is_fitted:
+            return "the log has no true probabilities, so they were fitted"
+        ratio = self.fitted_ratio
+        if ratio and ratio.value - 1 > np.fmax(_MISFIT_TOLERANCE, _WEIGHT_STDERRS * ratio.stderr):
+            return (
+                "the logged probabilities do not fit the logged actions: "
+                f"fitted ones are on average {ratio.value:.3g} times as large"
+            )
+        return None
+
+    @property
+    def lack(self) -> str | None:
+        """Why the log does not hold the policy's actions."""
         if self.unsupported_episodes is None:
             return "nothing shows that the log holds actions like the policy's"
         if self.unsupported_episodes > MAX_UNSUPPORTED_EPISODES:
@@ -61,6 +82,11 @@ class Overlap:
                 f"in {self.unsupported_episodes:.1%} of the episodes the policy would take an action "
                 "that the logger does not take there"
             )
+        return None
+
+    @property
+    def shortfall(self) -> str | None:
+        """Weights that are too low on average: the policy's actions are lacking, or probabilities false."""
         steps = self.step_weights
         return _off(steps) if steps and steps.is_off and steps.mean.value < 1 else None
 
@@ -76,7 +102,9 @@ def measure_overlap(episodes: Episodes, bootstrap: Bootstrap) -> Overlap:
     if episodes.unsupported is not None:
         mass = float(episodes.unsupported.mean())
         anywhere = float(1 - np.multiply.reduceat(1 - episodes.unsupported, episodes.first).mean())
-    return Overlap(whole, steps, mass, anywhere)
+    totals = episodes.fitted_ratio
+    fitted_ratio = None if totals is None else bootstrap(row_mean_of_totals(episodes, totals))
+    return Overlap(whole, steps, mass, anywhere, episodes.is_fitted, fitted_ratio)
 
 
 def log_ratios(logged: Floats, target: Floats) -> Floats:

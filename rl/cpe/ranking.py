@@ -1,21 +1,110 @@
-"""Scores on the select split, by which checkpoints and models are ranked."""
+"""Scores on the select split, by which checkpoints and models are ranked. They need no value model."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import torch
 
 from timeloom.pipeline.dataset import Dataset
+from timeloom.rl.cpe import estimators
 from timeloom.rl.cpe.clock import Clock
 from timeloom.rl.cpe.episodes import Scores
-from timeloom.rl.cpe.estimators import logged, point_estimate
-from timeloom.rl.cpe.page import read_episodes, score_split
+from timeloom.rl.cpe.groundwork import Groundwork, Groundworks
+from timeloom.rl.cpe.intervals import Bootstrap, Sampled
+from timeloom.rl.cpe.overlap import measure_overlap
+from timeloom.rl.cpe.page import HeldOut
+from timeloom.rl.cpe.reliability import MAX_UNSEEN_SHARE
+from timeloom.rl.cpe.settings import EvaluateSettings
+from timeloom.rl.cpe.simulation import simulate
 from timeloom.rl.model import Model
+from timeloom.rl.training.torch_state import isolated_torch
 
 SCORE = "cpe/score"
+"""`CAUTIOUS`, rounded to what the split can resolve, so that checkpoints tie where only noise differs."""
+CAUTIOUS = "cpe/cautious_value"
+"""The estimate, less half of how far its interval reaches down."""
+
+_RESOLUTION = 0.02
 
 
 class Ranker:
-    def __init__(self, dataset: Dataset, gamma: float, time_unit: float | None, seed: int) -> None:
-        self._dataset = dataset
-        self._order, self._episodes = read_episodes(dataset, "select", Clock(gamma, None, time_unit))
+    """By weights where the log follows the policy well enough, and otherwise by simulation."""
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        gamma: float,
+        time_unit: float | None,
+        seed: int,
+        shared: Groundworks | None = None,
+    ) -> None:
+        clock = shared.clock if shared else Clock(gamma, whole_episode(dataset, time_unit), time_unit)
+        self._held_out, self._seed = HeldOut(dataset, "select", clock), seed
+        episodes = self._held_out.episodes
+        if not shared and clock.horizon is None and episodes.unseen_steps.any():
+            reach = math.floor(episodes.elapsed.max() / (time_unit or 1)) + 1  # A log from a time window.
+            self._held_out = HeldOut(dataset, "select", clock := replace(clock, horizon=reach))
+        self._groundworks = shared or Groundworks(dataset, clock, EvaluateSettings(seed=seed))
 
     def __call__(self, model: Model) -> dict[str, float]:
-        page = score_split(self._dataset, "select", model, self._order, self._episodes, {}, None)
-        value = point_estimate(logged(Scores(page.episodes, page.outcomes[:, 0])), page.episodes)
-        return {"cpe/logged": value, SCORE: value}
+        was_training = model.training
+        try:
+            with isolated_torch(self._seed, 1, torch.device("cpu")), np.errstate(all="ignore"):
+                found = self._statistics(self._groundworks(model), model.eval())
+        finally:
+            model.train(was_training)
+        return {name: float(value) for name, value in found.items() if np.isfinite(value)}
+
+    def _statistics(self, ground: Groundwork, model: Model) -> dict[str, float]:
+        held_out = self._held_out
+        logger = ground.logger if held_out.rarest_probability is None else None
+        page = held_out.page(ground.view, model, {"reward": ground.reward.predict}, logger)
+        episodes, bootstrap = page.episodes, Bootstrap(page.episodes, self._seed)
+        # The reward model stands in for the values. `wdr` is consistent with any.
+        at_logged, under_policy = page.at_logged["reward"][:, 0], page.under_policy["reward"][:, 0]
+        scores = Scores(episodes, page.outcomes[:, 0], at_logged, under_policy, at_logged, under_policy)
+        logged, wdr = (
+            bootstrap(each(scores)) for each in (estimators.logged, estimators.weighted_doubly_robust)
+        )
+        weights = measure_overlap(episodes, bootstrap).episode_weights
+        assert weights is not None
+        is_whole = episodes.unseen_steps.mean() <= MAX_UNSEEN_SHARE * episodes.steps_left(0)
+        found = {
+            "cpe/logged": logged.value,
+            "cpe/step_dr": estimators.point_estimate(estimators.step_doubly_robust(scores), episodes),
+            "cpe/effective_sample_size": weights.effective_size,
+        }
+        if (weights.doubt or not is_whole) and (simulated := self._simulated(ground, model, scores)):
+            found["cpe/model_based"], found[CAUTIOUS] = simulated
+        else:
+            found["cpe/wdr"], found[CAUTIOUS] = wdr.value, wdr.value - np.nan_to_num((wdr - logged).stderr)
+        return found | {SCORE: _rounded(found[CAUTIOUS], logged, scores)}
+
+    def _simulated(self, ground: Groundwork, model: Model, scores: Scores) -> tuple[float, float] | None:
+        """The value, and the cautious one."""
+        if ground.is_one_step:
+            value = estimators.point_estimate(estimators.direct(scores), scores.episodes)
+            return value, value
+        if isinstance(dynamics := ground.dynamics, str):
+            return None
+        starts, _ = self._held_out.starts(ground.view)
+        found = simulate(
+            dynamics, ground.view.actor(model), starts, ground.clock, ground.possible, self._seed
+        )
+        value, fit = float(found.returns[:, 0].mean()), found.fits[0]
+        return value, value - (fit.margin + fit.below) / 2
+
+
+def whole_episode(dataset: Dataset, time_unit: float | None) -> int | None:
+    """The horizon that the environment's time limit sets."""
+    limit = dataset.manifest.environment.time_limit if dataset.manifest.environment else None
+    return None if limit is None else math.ceil(limit / (time_unit or 1))
+
+
+def _rounded(value: float, logged: Sampled, scores: Scores) -> float:
+    spread = float(scores.episodes.total(scores.payoff(0.0)).std())
+    step = float(np.fmax(logged.stderr, _RESOLUTION * spread))
+    if not np.isfinite(value):
+        return logged.value
+    return logged.value + step * round((value - logged.value) / step) if step > 0 else value

@@ -5,14 +5,18 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from timeloom.rl.cpe.episodes import Fit, Scores
-from timeloom.rl.cpe.estimators import ESTIMATORS, Estimator, relative
+from timeloom.rl.cpe.estimators import ESTIMATORS, Estimator, relative, simulated_mean
 from timeloom.rl.cpe.intervals import Bootstrap, Sampled
 from timeloom.rl.cpe.overlap import Overlap
 
+MODELS = ("dm", "model_based")
 MIN_UNITS = 10
+MAX_UNKNOWN = 0.75
 MAX_UNSEEN_SHARE = 0.05
 _UNSEEN_SAMPLES = 3
 """The rule of three: an outcome that n samples never showed may still have a probability of 3/n."""
+_CORRECTED = {"sequential_dr": "dm", "wdr": "dm", "magic": "dm", "step_dr": "step_dm"}
+_SOUND_REPLAY = 0.25
 _ROUNDING = 1e-6
 
 
@@ -29,62 +33,128 @@ class Judged:
         return lower, upper
 
 
+@dataclass(frozen=True)
+class Trust:
+    """The doubts that the user has set aside."""
+
+    probabilities: bool = False
+    extrapolation: bool = False
+
+
 def omitted_estimators(scores: Scores) -> dict[str, str]:
     """Why each estimator that cannot be computed is left out."""
     omitted = {}
     for name, estimator in ESTIMATORS.items():
-        if estimator.rests_on == "weights" and scores.episodes.log_ratio is None:
-            omitted[name] = (
-                "weights need a true probability for every logged action, and actions that are not continuous"
-            )
-        elif absent := [column for column in estimator.columns if getattr(scores, column) is None]:
+        if absent := [column for column in estimator.columns if getattr(scores, column) is None]:
             omitted[name] = f"the scores have no {' and no '.join(absent)}"
+    if "model_based" in omitted:
+        has_reason = scores.simulation_fit != Fit()
+        omitted["model_based"] = (
+            str(scores.simulation_fit.doubt) if has_reason else "the scores hold no dynamics"
+        )
     return omitted
 
 
-def judge_estimates(scores: Scores, overlap: Overlap, bootstrap: Bootstrap) -> dict[str, Judged]:
+def judge_estimates(
+    scores: Scores, overlap: Overlap, bootstrap: Bootstrap, trust: Trust
+) -> dict[str, Judged]:
     omitted = omitted_estimators(scores)
-    judged = {
-        name: _judge(estimator, bootstrap(estimator.statistic(scores)), scores, overlap)
+
+    def judge(name: str, fit: Fit) -> Judged:
+        estimator = ESTIMATORS[name]
+        return _judge(estimator, bootstrap(estimator.statistic(scores)), fit, scores, overlap, trust)
+
+    logged = judge("logged", _completion(scores, weighted=False))
+    fits = _model_fits(scores, logged, bootstrap, trust)
+    completion = _completion(scores, weighted=True)
+    judged = {"logged": logged} | {
+        name: judge(name, fits.get(name, Fit(0, None) if estimator.per_step else completion))
         for name, estimator in ESTIMATORS.items()
-        if name not in omitted
+        if name not in {"logged", *omitted}
     }
+    if scores.episodes.smoothing:  # The weights correct the model near the policy's action, not at it.
+        for name in judged.keys() & _CORRECTED.keys():
+            own = judged[name].sampled
+            margin = own.margin + abs(own.value - judged[_CORRECTED[name]].sampled.value)
+            judged[name] = replace(judged[name], sampled=replace(own, margin=margin))
+    return _cross_checked(judged, overlap)
+
+
+def _model_fits(scores: Scores, logged: Judged, bootstrap: Bootstrap, trust: Trust) -> dict[str, Fit]:
+    """The dynamics are tried on the logger, whose value is known. If they pass, they speak for `dm` too."""
+    value, simulation = scores.value_fit, scores.simulation_fit
+    if scores.replayed is not None:
+        replay = scores.replay_fit
+        sampled = replace(bootstrap(simulated_mean(scores.episodes, scores.replayed)), margin=replay.margin)
+        lower, upper = np.nan_to_num((sampled - logged.sampled).interval())
+        simulation = replace(simulation, margin=simulation.margin + max(lower, -upper, 0))
+        if trust.extrapolation:
+            simulation = replace(simulation, below=0, above=0)
+        elif not simulation.doubt:
+            strays = (
+                f"{scores.unknown:.0%} of the policy's simulated episodes soon come to steps unlike the log's"
+            )
+            simulation = replace(simulation, doubt=strays if (scores.unknown or 0) > MAX_UNKNOWN else None)
+            if replay.below + replay.above <= _SOUND_REPLAY * np.ptp(logged.possible):
+                value = Fit(value.margin, value.doubt or simulation.doubt, simulation.below, simulation.above)
+    return {"dm": value, "model_based": simulation, "step_dm": scores.reward_fit}
+
+
+def _cross_checked(judged: dict[str, Judged], overlap: Overlap) -> dict[str, Judged]:
+    """A model's interval reaches the other model's value, and no model may contradict the weights."""
     weights = overlap.episode_weights
-    if "wdr" in judged and weights and weights.effective_units >= MIN_UNITS and not judged["dm"].doubt:
-        lower, upper = (judged["wdr"].sampled - judged["dm"].sampled).interval()
-        if max(lower, -upper) > _ROUNDING * np.ptp(judged["dm"].possible):
-            judged["dm"] = replace(judged["dm"], doubt="the episodes that follow the policy contradict it")
+    trusted = [name for name in MODELS if name in judged and not judged[name].doubt]
+    if "wdr" in judged and weights and weights.effective_units >= MIN_UNITS:
+        for name in list(trusted):
+            lower, upper = (judged["wdr"].sampled - judged[name].sampled).interval()
+            if max(lower, -upper) > _ROUNDING * np.ptp(judged[name].possible):
+                judged[name] = replace(
+                    judged[name], doubt="the episodes that follow the policy contradict it"
+                )
+                trusted.remove(name)
+    values = [judged[name].sampled.value for name in trusted]
+    for name in trusted:
+        own = judged[name].sampled
+        below, above = (
+            max(own.least_below, own.value - min(values)),
+            max(own.least_above, max(values) - own.value),
+        )
+        judged[name] = replace(judged[name], sampled=replace(own, least_below=below, least_above=above))
     return judged
 
 
-def _judge(estimator: Estimator, sampled: Sampled, scores: Scores, overlap: Overlap) -> Judged:
+def _judge(
+    estimator: Estimator, sampled: Sampled, fit: Fit, scores: Scores, overlap: Overlap, trust: Trust
+) -> Judged:
     episodes = scores.episodes
     low, high = _outcome_range(scores, estimator.per_step)
     doubts: list[str | None] = []
     samples, unsupported_margin = float(episodes.units), 0.0
-    if estimator.rests_on != "log":
-        doubts.append(overlap.doubt)
+    if estimator.rests_on == "weights" or (estimator.rests_on == "model" and not trust.extrapolation):
+        doubts.append(overlap.lack or (None if trust.probabilities else overlap.shortfall))
         unsupported = overlap.unsupported_mass if estimator.per_step else overlap.unsupported_episodes
-        unsupported_margin = 0.0 if overlap.doubt else (unsupported or 0) * (high - low)
-    if estimator.rests_on == "model":
-        fit = scores.reward_fit if estimator.per_step else scores.value_fit
-    else:
-        fit = Fit(0, None) if estimator.per_step else _completion(scores, estimator.rests_on == "weights")
+        unsupported_margin = 0.0 if doubts[0] else (unsupported or 0) * (high - low)
     if estimator.rests_on == "weights":
         weights = overlap.step_weights if estimator.per_step else overlap.episode_weights
         assert weights is not None
         samples = weights.effective_size
-        doubts.append(weights.doubt)
+        doubts += [weights.scarcity] if trust.probabilities else [weights.doubt, overlap.reservation]
+        if episodes.smoothing and not estimator.columns:
+            doubts.append(
+                f"it is of the policy with its actions blurred by a noise of {episodes.smoothing:.2g}"
+            )
     if episodes.units < MIN_UNITS:
         doubts.append(f"an interval needs {MIN_UNITS} independent episodes or users, not {episodes.units}")
     possible = _possible_range(scores, estimator.per_step)
     doubts += [fit.doubt, _impossibility(sampled.value, possible)]
-    reach = 0 if estimator.rests_on == "model" else _UNSEEN_SAMPLES / (samples + _UNSEEN_SAMPLES)
+    reach = _UNSEEN_SAMPLES / (samples + _UNSEEN_SAMPLES)
     sampled = replace(
         sampled,
         margin=fit.margin + unsupported_margin,
         least_below=reach * (sampled.value - low),
         least_above=reach * (high - sampled.value),
+        unknown_below=fit.below,
+        unknown_above=fit.above,
     )
     return Judged(sampled, possible, "; ".join(dict.fromkeys(filter(None, doubts))) or None)
 

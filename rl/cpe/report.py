@@ -1,7 +1,8 @@
 """The report: its stored form, and how scores become one."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
@@ -10,15 +11,18 @@ from timeloom.pipeline.artifacts import Manifest, Record, drafting
 from timeloom.pipeline.dataset import DatasetManifest
 from timeloom.pipeline.storage import PathLike
 from timeloom.rl.cpe.episodes import Episodes, Scores
+from timeloom.rl.cpe.estimators import ratios
 from timeloom.rl.cpe.intervals import Bootstrap
 from timeloom.rl.cpe.overlap import Overlap, measure_overlap
-from timeloom.rl.cpe.reliability import Judged, judge_estimates, omitted_estimators
+from timeloom.rl.cpe.reliability import Judged, Trust, judge_estimates, omitted_estimators
 from timeloom.rl.cpe.settings import ReportSettings
-from timeloom.rl.cpe.verdict import Verdict, choose_headline, decide
+from timeloom.rl.cpe.verdict import Contest, Verdict
 from timeloom.rl.report.evaluation import report_html
 
 if TYPE_CHECKING:
     from timeloom.rl.model_files import SavedModel
+
+_WEIGHT_EDGES = (0, 0.5, 1, 2, 5, 10, 100)
 
 
 class Interval(Record):
@@ -108,30 +112,52 @@ class Report(Findings, Manifest):
     config: dict[str, Any]
 
 
+@dataclass(frozen=True)
+class Rival:
+    """A baseline model, scored on the same episodes."""
+
+    model_id: str
+    outputs: Sequence[Scores]
+
+
 def build_report(
-    reward: Scores, metrics: Mapping[str, Scores], rows: int, settings: ReportSettings
+    outputs: Sequence[Scores],
+    metrics: Sequence[str],
+    rows: int,
+    settings: ReportSettings,
+    trust: Trust,
+    rival: Rival | None = None,
 ) -> Report:
-    """`rows` counts those past the horizon too."""
-    episodes = reward.episodes
+    """`outputs` are of the reward, then of each of `metrics`. `rows` counts those past the horizon too."""
+    episodes = outputs[0].episodes
     bootstrap = Bootstrap(episodes, settings.seed)
     with np.errstate(all="ignore"):  # What overflows or is 0/0 is reported as such.
         overlap = measure_overlap(episodes, bootstrap)
-        judged = judge_estimates(reward, overlap, bootstrap)
-        verdict, reasons = decide(judged, settings.min_effect)
-        omitted = omitted_estimators(reward)
+        contests = [Contest(judge_estimates(scores, overlap, bootstrap, trust)) for scores in outputs]
+        if rival:
+            theirs = measure_overlap(rival.outputs[0].episodes, bootstrap)
+            contests = [
+                Contest(own.judged, judge_estimates(scores, theirs, bootstrap, trust))
+                for own, scores in zip(contests, rival.outputs, strict=True)
+            ]
+        verdict, reasons = contests[0].decide(
+            settings.min_effect, None if trust.probabilities else overlap.reservation
+        )
+        omitted = omitted_estimators(outputs[0])
+        reward, *others = (_findings(each, rival.model_id if rival else "logged") for each in contests)
         return Report(
-            **dict(_findings(judged)),
+            **dict(reward),
             gamma=episodes.clock.gamma,
             horizon=episodes.clock.horizon,
             time_unit=episodes.clock.time_unit,
             episodes=len(episodes.first),
             rows=rows,
             omitted=omitted,
-            diagnostics=_diagnostics(episodes, overlap, rows),
-            metrics={
-                name: _findings(judge_estimates(scores, overlap, bootstrap))
-                for name, scores in metrics.items()
-            },
+            diagnostics=_diagnostics(outputs[0], overlap, rows),
+            metrics=dict(zip(metrics, others, strict=True)),
+            probabilities="fitted" if episodes.is_fitted else "logged",
+            weight_histogram=_histogram(episodes),
+            overrides=[f"trust_{name}" for name, is_set in vars(trust).items() if is_set],
             verdict=verdict,
             reasons=reasons + _omissions(omitted),
             config=settings.model_dump(mode="json"),
@@ -153,27 +179,36 @@ def publish_report(
     return report.model_dump(mode="json")
 
 
-def _findings(judged: Mapping[str, Judged]) -> Findings:
-    estimates = {
-        name: Estimate(
-            **_numbers(one.sampled.value, one.interval()), reliable=not one.doubt, reason=one.doubt
-        )
-        for name, one in judged.items()
-    }
-    headline = baseline = difference = None
-    if name := choose_headline(judged):
-        chosen = judged[name]
-        headline = Headline(**_numbers(chosen.sampled.value, chosen.interval()), estimator=name)
-        if not judged["logged"].doubt:
-            baseline = Headline(
-                **_numbers(judged["logged"].sampled.value, judged["logged"].interval()), estimator="logged"
+def _findings(contest: Contest, against: str) -> Findings:
+    def headline(name: str, one: Judged) -> Headline:
+        return Headline(**_numbers(one.sampled.value, one.interval()), estimator=name)
+
+    name, baseline, paired = contest.headline, contest.baseline, contest.difference
+    return Findings(
+        estimates={
+            name: Estimate(
+                **_numbers(one.sampled.value, one.interval()), reliable=not one.doubt, reason=one.doubt
             )
-            paired = chosen.sampled - judged["logged"].sampled
-            difference = Difference(**_numbers(paired.value, paired.interval()))
-    return Findings(estimates=estimates, headline=headline, baseline=baseline, difference=difference)
+            for name, one in contest.judged.items()
+        },
+        headline=headline(name, contest.judged[name]) if name else None,
+        baseline=headline(*baseline) if name and baseline else None,
+        difference=Difference(**_numbers(paired.value, paired.interval()), baseline=against)
+        if paired
+        else None,
+    )
 
 
-def _diagnostics(episodes: Episodes, overlap: Overlap, rows: int) -> dict[str, int | float | None]:
+def _histogram(episodes: Episodes) -> list[WeightBin]:
+    found = ratios(episodes)
+    at_most = [np.count_nonzero(found <= edge * (1 + 1e-6)) for edge in _WEIGHT_EDGES]
+    shares = np.diff([0, *at_most, len(found)]) / len(found)
+    bins = zip((0, *_WEIGHT_EDGES), (*_WEIGHT_EDGES, None), shares, strict=True)
+    return [WeightBin(low=low, high=high, share=share) for low, high, share in bins]
+
+
+def _diagnostics(scores: Scores, overlap: Overlap, rows: int) -> dict[str, int | float | None]:
+    episodes = scores.episodes
     found: dict[str, int | float | None] = {}
     for prefix, weights in (("", overlap.episode_weights), ("step_", overlap.step_weights)):
         found[f"{prefix}effective_sample_size"] = weights.effective_size if weights else None
@@ -182,6 +217,9 @@ def _diagnostics(episodes: Episodes, overlap: Overlap, rows: int) -> dict[str, i
     return found | {
         "unsupported_mass": overlap.unsupported_mass,
         "unsupported_episodes": overlap.unsupported_episodes,
+        "unknown_steps": scores.unknown,
+        "fitted_probability_ratio": _finite(overlap.fitted_ratio.value) if overlap.fitted_ratio else None,
+        "smoothing": episodes.smoothing,
         "units": episodes.units,
         "cut_off_episodes": int(np.count_nonzero(episodes.unseen_steps)),
         "rows_left_out": rows - episodes.rows,

@@ -14,6 +14,7 @@ from timeloom.pipeline.storage import PathLike
 from timeloom.rl.cpe.clock import Bools, Clock, Floats, Ints
 from timeloom.rl.cpe.episodes import Scores, arrange, codes
 from timeloom.rl.cpe.overlap import log_ratios, surely_unsupported
+from timeloom.rl.cpe.reliability import Trust
 from timeloom.rl.cpe.report import Report, build_report, publish_report
 from timeloom.rl.cpe.score_table import LABELS, MODEL_SCORES, read_score_table
 from timeloom.rl.cpe.settings import ScoreSettings
@@ -35,7 +36,7 @@ def evaluate_scores(
         check_output(output, Report, overwrite)
     rows = _Rows(*read_score_table(scores))
     found = _scores(rows, Clock(chosen.gamma, chosen.horizon, chosen.time_unit))
-    return publish_report(build_report(found, {}, rows.table.num_rows, chosen), output, overwrite)
+    return publish_report(build_report([found], (), rows.table.num_rows, chosen, Trust()), output, overwrite)
 
 
 @dataclass(frozen=True)

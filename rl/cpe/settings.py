@@ -12,7 +12,7 @@ class ReportSettings(Settings):
     horizon: Annotated[int, Field(ge=1, le=10**15)] | None = None
     """How many decisions, or time units, a return covers. By default the environment's time limit, if any."""
     min_effect: Annotated[float, Field(ge=0)] = 0.0
-    """The verdict is "better" only if the gain over the logged policy is clearly above this."""
+    """The verdict is "better" only if the gain over the baseline is clearly above this."""
     seed: Seed = 0
     """For the resamples, and for any model that is fitted."""
 
@@ -35,10 +35,12 @@ class EvaluateSettings(ReportSettings):
     """Let the models carry a verdict on actions that the logger does not take. The report records it."""
     guardrails: Guardrails = {}
     """Limits on metrics, by name. The report says which of them its intervals clear."""
-    q_model: Literal["fqe", "heads"] = "fqe"
-    """Where values come from: fitted Q evaluation, or the CPE heads that were trained with the model."""
-    fit_steps: Annotated[int, Field(ge=1, le=10**8)] = 6000
-    """Gradient steps of fitted Q evaluation. Raise it if the report says that the fit has not settled."""
+    q_model: Literal["fqe", "retrace", "tree_backup", "q_lambda", "q_reg", "mrdr", "model_based", "heads"] = (
+        "fqe"
+    )
+    """Where the values of `dm` and `wdr` come from: a method of the studies, or the model's own CPE heads."""
+    fit_steps: Annotated[int, Field(ge=1, le=10**8)] = 2000
+    """Gradient steps of the value model; the others take a share. Raise it if a fit has not settled."""
     fit_width: Annotated[int, Field(ge=2, le=2048)] = 64
     """Units in each of the two hidden layers of the fitted networks."""
     fit_memory_mb: Annotated[int, Field(ge=1)] = 512

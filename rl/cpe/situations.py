@@ -1,7 +1,8 @@
-"""A dataset's rows as the fitted networks see them, with what the model's own policy does in each state."""
+"""A dataset's rows as the fitted networks see them, with what a policy does in each state."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +12,9 @@ from torch.nn.functional import one_hot
 
 from timeloom.pipeline.dataset import Dataset, Split
 from timeloom.pipeline.exploration import TruncatedGaussian
+from timeloom.pipeline.features.feature import Feature
 from timeloom.rl.batch import Batch
+from timeloom.rl.cpe.chains import successors
 from timeloom.rl.cpe.clock import Clock
 from timeloom.rl.cpe.episodes import codes
 from timeloom.rl.cpe.transitions import Situations, Transitions
@@ -19,8 +22,12 @@ from timeloom.rl.loading.bridge import read_row_groups
 from timeloom.rl.loading.decoding import Decoder, vector
 from timeloom.rl.loading.parquet_files import ParquetFiles
 from timeloom.rl.model import Model
+from timeloom.rl.preprocessing import Preprocessor
 
-_CHOICES_AT_ONCE = 2**15
+Actor = Callable[[Tensor, Tensor | None, Tensor | None], Tensor]
+"""From a `View`'s raw state, allowed choices and candidates to probabilities, or to drawn action vectors."""
+
+_CHOICES_AT_ONCE = 2**14
 _TRAINING_COLUMNS = (
     "unit",
     "sequence_number_ordinal",
@@ -33,47 +40,169 @@ _COPIES = 3
 """Rows are in memory raw, joined and normalised."""
 
 
-def read_split(
-    dataset: Dataset, split: Split, model: Model, columns: Sequence[str]
-) -> Generator[tuple[Batch, pa.Table, Tensor]]:
-    """One pass, in pieces that a network can take at once: raw rows, `columns`, and who has a next action."""
-    decoder = Decoder(dataset.manifest, model.task.features, gamma=1)
+class View:
+    """The dataset's own features, so that what is fitted on them serves every model.
 
-    def decode(table: pa.Table, _: int) -> tuple[Batch, pa.Table, Tensor]:
-        return decoder.decode(table), table.select(columns), decoder.has_target(table, needs_next_action=True)
+    A model that ignores a feature that the logger acted on is then still judged with that feature. Id lists
+    are the model's, because their slots depend on its vocabulary.
+    """
 
-    wanted = list(dict.fromkeys([*decoder.columns, *columns]))
-    with closing(read_row_groups(ParquetFiles(dataset, split), wanted, decode)) as groups:
-        for batch, table, has_action in groups:
-            size = _rows_at_once(model, batch.allowed)
-            for start in range(0, len(batch), size):
-                rows = slice(start, start + size)
-                yield batch[rows], table[rows], has_action[rows]
+    def __init__(self, dataset: Dataset, lists: tuple[Feature, ...]) -> None:
+        self.dataset, self.actions = dataset, dataset.manifest.actions
+        self.is_continuous = self.actions.kind == "continuous"
+        self.dense = tuple(feature for feature in dataset.manifest.features if not feature.is_list)
+        self.features = self.dense + lists
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            self.states = Preprocessor(self.features).requires_grad_(False)
+        for table in self.states.parameters():  # Ids get fixed random vectors, of a feature's usual size.
+            table.div_(table.std().nan_to_num(1).clamp(min=1e-3))
+        self.action_vectors = Preprocessor(self.actions.features)
+
+    def columns_of(self, model: Model) -> Tensor | slice:
+        """Of the raw state, those that the model takes."""
+        position = {feature.id: index for index, feature in enumerate(self.dense)}
+        columns = [position[feature.id] for feature in model.task.features if not feature.is_list]
+        columns += range(len(self.dense), self.states.raw_width)
+        return slice(None) if columns == list(range(self.states.raw_width)) else torch.tensor(columns).long()
+
+    def actor(self, model: Model, explores: bool = True) -> Actor:
+        """The policy as it is served. Unless it `explores`, continuous actions come without their noise."""
+        own, noise = self.columns_of(model), explores * model.settings.policy.noise
+
+        @torch.no_grad()
+        def act(state: Tensor, *choices: Tensor | None) -> Tensor:
+            state = state[:, own].to(model.device)
+            if not self.is_continuous:
+                moved = (None if each is None else each.to(model.device) for each in choices)
+                return model.probabilities(state, *moved).cpu()
+            centre = model.actions(state).cpu()
+            if not noise:
+                return centre
+            uniform = torch.rand_like(centre, dtype=torch.float64).numpy()
+            return torch.from_numpy(action_noise(model, noise).draw(centre.double().numpy(), uniform)).float()
+
+        return act
+
+    def read(self, split: Split, columns: Sequence[str]) -> Generator[tuple[Batch, pa.Table, Tensor]]:
+        """One pass, in pieces that a network takes at once: raw rows, `columns`, who has a next action."""
+        decoder = Decoder(self.dataset.manifest, self.features, gamma=1)
+
+        def decode(table: pa.Table, _: int) -> tuple[Batch, pa.Table, Tensor]:
+            has_action = decoder.has_target(table, needs_next_action=True)
+            return decoder.decode(table), table.select(columns), has_action
+
+        wanted = list(dict.fromkeys([*decoder.columns, *columns]))
+        with closing(read_row_groups(ParquetFiles(self.dataset, split), wanted, decode)) as groups:
+            for batch, table, has_action in groups:
+                size = self._rows_at_once(batch.allowed)
+                for start in range(0, len(batch), size):
+                    rows = slice(start, start + size)
+                    yield batch[rows], table[rows], has_action[rows]
+
+    def act(self, actor: Actor, state: Tensor, allowed: Tensor | None, candidates: Tensor | None) -> Tensor:
+        """`actor` on any number of rows."""
+        size, inputs = self._rows_at_once(allowed), (allowed, candidates)
+        pieces = (slice(start, start + size) for start in range(0, len(state), size))
+        return torch.cat(
+            [
+                actor(state[rows], *(None if each is None else each[rows] for each in inputs))
+                for rows in pieces
+            ]
+        )
+
+    def situations(
+        self, state: Tensor, action: Tensor | None, allowed: Tensor | None, candidates: Tensor | None
+    ) -> Situations:
+        """From raw columns, with the logged action as the policy. Without one, with the first choice."""
+        logged = torch.zeros(len(state), dtype=torch.int64)
+        if action is not None and self.is_continuous:
+            candidates = action[:, None]
+        elif action is not None:
+            logged = (
+                action if candidates is None else same_action(action, allowed, candidates).int().argmax(1)
+            )
+        choices = max(1, len(self.actions.names)) if candidates is None else candidates.shape[1]
+        policy = one_hot(logged, choices).float()
+        return Situations(
+            state=self.states.forward(state),
+            candidates=None if candidates is None else self.action_vectors.forward(candidates),
+            allowed=torch.ones_like(policy, dtype=torch.bool) if allowed is None else allowed,
+            policy=policy,
+            logged=logged,
+        )
+
+    def following(self, actor: Actor, where: Situations, batch: Batch, later: bool = False) -> Situations:
+        """`where`, which shows the states of `batch` or the `later` ones, with `actor` as its policy."""
+        state, action, allowed, candidates = raw_situation(batch, later)
+        decided = self.act(actor, state, allowed, candidates)
+        if self.is_continuous:
+            return self.beside(where, decided)
+        return replace(where, policy=merged(decided, action, allowed, candidates))
+
+    def beside(self, where: Situations, actions: Tensor) -> Situations:
+        """`where` with a second choice, which is the policy: these raw continuous actions."""
+        assert where.candidates is not None
+        policy = torch.tensor([0.0, 1.0]).repeat(len(actions), 1)
+        both = torch.cat([where.candidates, self.action_vectors.forward(actions[:, None])], 1)
+        return replace(where, candidates=both, allowed=policy >= 0, policy=policy)
+
+    def _rows_at_once(self, allowed: Tensor | None) -> int:
+        choices = len(self.actions.names) if allowed is None else allowed.shape[1]
+        return max(16, _CHOICES_AT_ONCE // max(choices, 8))
 
 
-def read_transitions(dataset: Dataset, model: Model, clock: Clock, memory_bytes: int) -> Transitions:
-    """The train split, or as much of it as fits. It is shuffled, so its first rows are a fair sample."""
+def raw_situation(batch: Batch, later: bool = False) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+    if later:
+        return batch.next_state, batch.next_action, batch.next_allowed, batch.next_candidates
+    return batch.state, batch.action, batch.allowed, batch.candidates
+
+
+def same_action(action: Tensor, allowed: Tensor | None, candidates: Tensor) -> Tensor:
+    """[rows, candidates] Which have the logged action's features."""
+    assert allowed is not None
+    return (candidates == action[:, None]).all(-1) & allowed
+
+
+def merged(chances: Tensor, action: Tensor, allowed: Tensor | None, candidates: Tensor | None) -> Tensor:
+    """A logged action that is listed twice is one candidate, with both probabilities."""
+    if candidates is None:
+        return chances
+    same = same_action(action, allowed, candidates)
+    first = same.int().argmax(1, keepdim=True)
+    return (chances * ~same).scatter_add(1, first, (chances * same).sum(1, keepdim=True))
+
+
+def action_noise(model: Model, noise: float) -> TruncatedGaussian:
+    low, high = zip(*((each.low, each.high) for each in model.task.actions.features), strict=True)
+    return TruncatedGaussian(low, high, noise)
+
+
+def read_transitions(view: View, clock: Clock, memory_bytes: int, linked: bool) -> tuple[Batch, Transitions]:
+    """The train split, or as much as fits, raw and with the logged actions as the policy.
+
+    It is shuffled, so its first rows are a fair sample. If `linked`, each row knows its successor.
+    """
     pieces, size = [], 0
-    with closing(read_split(dataset, "train", model, _TRAINING_COLUMNS)) as split:
+    with closing(view.read("train", _TRAINING_COLUMNS + ("mdp_id",) * linked)) as split:
         for piece in split:
             pieces.append(piece)
             size += piece[1].nbytes + sum(column.nbytes for column in piece[0].tensors())
-            size += 8 * len(piece[0]) * (model.states.width + len(model.task.actions.names))
+            size += 8 * len(piece[0]) * len(view.actions.names)
+            size += 8 * len(piece[0]) * max(0, view.states.width - view.states.raw_width)
             if _COPIES * size > memory_bytes:
                 break
     batches, tables, has_action = zip(*pieces, strict=True)
     batch, table = Batch.concatenate(batches), pa.concat_tables(tables)
-    has_next = vector(table, "has_next")
+    has_next, ordinal = vector(table, "has_next"), vector(table, "sequence_number_ordinal")
     if clock.time_unit:
         elapsed, gap = vector(table, "time_since_first"), vector(table, "time_diff")
         gap = np.where(has_next, gap, gap[has_next].min() if has_next.any() else np.ceil(clock.time_unit))
     else:
-        elapsed, gap = vector(table, "sequence_number_ordinal") - 1, np.ones(len(batch))
-    return Transitions(
-        now=situations(model, batch.state, batch.action, batch.allowed, batch.candidates),
-        next=situations(
-            model, batch.next_state, batch.next_action, batch.next_allowed, batch.next_candidates
-        ),
+        elapsed, gap = ordinal - 1, np.ones(len(batch))
+    return batch, Transitions(
+        now=view.situations(*raw_situation(batch)),
+        next=view.situations(*raw_situation(batch, later=True)),
         rewards=torch.column_stack([batch.reward] + ([] if batch.metrics is None else [batch.metrics])),
         elapsed=torch.tensor(elapsed, dtype=torch.float64),
         gap=torch.tensor(gap, dtype=torch.float64),
@@ -81,51 +210,5 @@ def read_transitions(dataset: Dataset, model: Model, clock: Clock, memory_bytes:
         has_next=torch.tensor(has_next),
         has_next_action=torch.tensor(has_next) & torch.cat(has_action),
         unit=torch.from_numpy(codes(table["unit"])),
+        successor=successors(codes(table["mdp_id"]), ordinal, has_next) if linked else None,
     )
-
-
-@torch.no_grad()
-def situations(
-    model: Model, state: Tensor, action: Tensor, allowed: Tensor | None, candidates: Tensor | None
-) -> Situations:
-    """From raw columns. A continuous row gets two choices: the policy's action, and the logged one."""
-    pieces = torch.split(torch.arange(len(state)), _rows_at_once(model, allowed))
-    if model.task.actions.kind == "continuous":
-        chosen = torch.cat([model.actions(state[rows]) for rows in pieces])
-        candidates = torch.stack([_explored(model, chosen), action], 1)
-        logged = torch.ones(len(state), dtype=torch.int64)
-        policy = one_hot(1 - logged, 2).float()
-    else:
-        inputs = ([None if each is None else each[rows] for each in (allowed, candidates)] for rows in pieces)
-        policy = torch.cat(
-            [model.probabilities(state[rows], *more) for rows, more in zip(pieces, inputs, strict=True)]
-        )
-        logged = action
-        if candidates is not None and allowed is not None:
-            # By its features. A candidate that is listed twice is one action, with both probabilities.
-            same = (candidates == action[:, None]).all(-1) & allowed
-            logged = same.int().argmax(1)
-            policy = (policy * ~same).scatter_add(1, logged[:, None], (policy * same).sum(1, keepdim=True))
-    return Situations(
-        state=model.states.forward(state),
-        candidates=None if candidates is None else model.action_vectors.forward(candidates),
-        allowed=torch.ones_like(policy, dtype=torch.bool) if allowed is None else allowed,
-        policy=policy,
-        logged=logged,
-    )
-
-
-def _explored(model: Model, actions: Tensor) -> Tensor:
-    """One draw of the policy's own noise."""
-    if not (noise := model.settings.policy.noise):
-        return actions
-    low, high = zip(*((each.low, each.high) for each in model.task.actions.features), strict=True)
-    uniform = torch.rand_like(actions, dtype=torch.float64).numpy()
-    return torch.from_numpy(
-        TruncatedGaussian(low, high, noise).draw(actions.double().numpy(), uniform)
-    ).float()
-
-
-def _rows_at_once(model: Model, allowed: Tensor | None) -> int:
-    choices = len(model.task.actions.names) if allowed is None else allowed.shape[1]
-    return max(16, _CHOICES_AT_ONCE // max(choices, 4))

@@ -1,46 +1,91 @@
 """The rule that picks one estimate as the headline, and turns it into a verdict."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
-from timeloom.rl.cpe.reliability import Judged
+from timeloom.rl.cpe.intervals import Sampled
+from timeloom.rl.cpe.reliability import MODELS, Judged
 
 Verdict = Literal["better", "worse", "inconclusive"]
 
-_PREFERENCE = (("wdr", "pdwis"), ("dm",))
+_PREFERENCE = (("wdr", "pdwis"), MODELS)
 """Weighted estimates hold even if the model is wrong, so they come first."""
 _ROUNDING = 1e-9
 
 
-def choose_headline(judged: Mapping[str, Judged]) -> str | None:
-    """In the first rank that has a reliable estimate, the one whose paired difference varies least."""
+@dataclass(frozen=True)
+class Contest:
+    """A policy's estimates, against the logged value or against the estimates of a baseline model."""
+
+    judged: Mapping[str, Judged]
+    rival: Mapping[str, Judged] | None = None
+
+    @property
+    def headline(self) -> str | None:
+        return _choose(self.judged, (self.baseline or ("", self.judged["logged"]))[1])
+
+    @property
+    def baseline(self) -> tuple[str, Judged] | None:
+        """Its estimator and its estimate, if that is reliable."""
+        logged = self.judged["logged"]
+        if self.rival is None:
+            return None if logged.doubt else ("logged", logged)
+        name = _choose(self.rival, logged)
+        return (name, self.rival[name]) if name else None
+
+    @property
+    def difference(self) -> Sampled | None:
+        headline, baseline = self.headline, self.baseline
+        return self.judged[headline].sampled - baseline[1].sampled if headline and baseline else None
+
+    def decide(self, min_effect: float, reservation: str | None) -> tuple[Verdict, list[str]]:
+        """The verdict, and its reasons as sentences. A `reservation` bars "better"."""
+        headline, difference, logged = self.headline, self.difference, self.judged["logged"]
+        if headline is None:
+            return "inconclusive", _doubts("policy", self.judged)
+        if difference is None:
+            unknown = [f"The logged value is unreliable: {logged.doubt}."]
+            return "inconclusive", _doubts("baseline model", self.rival) if self.rival else unknown
+        lower, upper = difference.interval()
+        rounding = _ROUNDING * np.abs(logged.sampled.value)
+        other = "the baseline model's" if self.rival else "the logged one"
+        found = (
+            f"By {headline}, the policy's value differs from {other} by {difference.value:+.4g} "
+            f"(95% interval {lower:+.4g} to {upper:+.4g})"
+        )
+        needed = f"the minimum effect of {min_effect:g}" if min_effect else "0"
+        if lower > min_effect + rounding:
+            if reservation:
+                return "inconclusive", [
+                    f"{found}, but {reservation}.",
+                    "If the logger acted on nothing but the logged features, set trust_probabilities=true.",
+                ]
+            return "better", [f"{found}, which is above {needed}."]
+        if upper < -rounding:
+            return "worse", [f"{found}, which is below 0."]
+        return "inconclusive", [f"{found}, which is neither clearly above {needed} nor clearly below 0."]
+
+
+def _choose(judged: Mapping[str, Judged], baseline: Judged) -> str | None:
+    """In the first rank that has a reliable estimate, the one whose paired difference is surest."""
+
+    def vagueness(name: str) -> float:
+        difference = judged[name].sampled - baseline.sampled
+        return float(np.ptp(difference.interval())) if name in MODELS else difference.stderr
+
     for rank in _PREFERENCE:
         if reliable := [name for name in rank if name in judged and not judged[name].doubt]:
-            return min(reliable, key=lambda name: (judged[name].sampled - judged["logged"].sampled).stderr)
+            return min(reliable, key=vagueness)
     return None
 
 
-def decide(judged: Mapping[str, Judged], min_effect: float) -> tuple[Verdict, list[str]]:
-    """The verdict, and its reasons as sentences."""
-    headline, logged = choose_headline(judged), judged["logged"]
-    if headline is None:
-        tried = (next((name for name in rank if name in judged), None) for rank in _PREFERENCE)
-        doubts = [f"{name} is unreliable: {judged[name].doubt}." for name in tried if name]
-        return "inconclusive", ["No estimate of the policy's value is reliable.", *doubts]
-    if logged.doubt:
-        return "inconclusive", [f"The logged value is unreliable: {logged.doubt}."]
-    difference = judged[headline].sampled - logged.sampled
-    lower, upper = difference.interval()
-    rounding = _ROUNDING * np.abs(logged.sampled.value)
-    found = (
-        f"By {headline}, the policy's value differs from the logged one by {difference.value:+.4g} "
-        f"(95% interval {lower:+.4g} to {upper:+.4g})"
-    )
-    needed = f"the minimum effect of {min_effect:g}" if min_effect else "0"
-    if lower > min_effect + rounding:
-        return "better", [f"{found}, which is above {needed}."]
-    if upper < -rounding:
-        return "worse", [f"{found}, which is below 0."]
-    return "inconclusive", [f"{found}, which is neither clearly above {needed} nor clearly below 0."]
+def _doubts(whose: str, judged: Mapping[str, Judged]) -> list[str]:
+    weighted = [name for name in _PREFERENCE[0] if name in judged][:1]
+    tried = [name for name in (*weighted, *MODELS) if name in judged]
+    return [
+        f"No estimate of the {whose}'s value is reliable.",
+        *(f"{name} is unreliable: {judged[name].doubt}." for name in tried),
+    ]

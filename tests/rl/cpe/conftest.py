@@ -1,6 +1,11 @@
+import json
+import shutil
+
 import numpy as np
 import pandas as pd
 import pytest
+
+from timeloom.rl import train
 
 
 @pytest.fixture
@@ -30,5 +35,33 @@ def coin_scores():
                 "target_probability": np.where(shown, heads, 1 - heads),
             }
         )
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def two_splits(make_dataset):
+    """A dataset whose train split and another hold different rows."""
+
+    def build(train_rows, eval_rows, split="eval", also=(), **options):
+        folder = make_dataset(train_rows, splits=("train", *also), **options)
+        other = make_dataset(eval_rows, splits=(split,), **options)
+        shutil.copytree(other / split, folder / split)
+        ours, theirs = (json.loads((each / "manifest.json").read_text()) for each in (folder, other))
+        ours["files"] |= theirs["files"]
+        ours["splits"][split] = theirs["splits"][split]
+        (folder / "manifest.json").write_text(json.dumps(ours))
+        return folder
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def fit(tmp_path_factory):
+    def build(data, **settings):
+        folder = tmp_path_factory.mktemp("model")
+        defaults = {"algorithm": "dqn", "steps": 150, "gamma": 0.9, "learning_rate": 0.01, "threads": 1}
+        train(data, folder, **defaults | settings)
+        return folder
 
     return build

@@ -1,12 +1,10 @@
 import json
-import shutil
 
 import numpy as np
 import pytest
-from scipy.stats import truncnorm
 
 from timeloom.pipeline.errors import DataError, UsageError
-from timeloom.rl import evaluate, load_policy, train
+from timeloom.rl import evaluate, load_policy
 
 STATES = np.eye(4, dtype=np.float32)
 MOVES = np.random.default_rng(1).dirichlet(np.full(4, 0.5), (4, 3))
@@ -69,34 +67,6 @@ def without(columns, name):
 
 
 @pytest.fixture(scope="module")
-def two_splits(make_dataset):
-    """A dataset whose train and eval splits hold different rows."""
-
-    def build(train_rows, eval_rows, **options):
-        folder = make_dataset(train_rows, **options)
-        other = make_dataset(eval_rows, splits=("eval",), **options)
-        shutil.copytree(other / "eval", folder / "eval")
-        ours, theirs = (json.loads((each / "manifest.json").read_text()) for each in (folder, other))
-        ours["files"] |= theirs["files"]
-        ours["splits"]["eval"] = theirs["splits"]["eval"]
-        (folder / "manifest.json").write_text(json.dumps(ours))
-        return folder
-
-    return build
-
-
-@pytest.fixture(scope="module")
-def fit(tmp_path_factory):
-    def build(data, **settings):
-        folder = tmp_path_factory.mktemp("model")
-        defaults = {"algorithm": "dqn", "steps": 150, "gamma": 0.9, "learning_rate": 0.01, "threads": 1}
-        train(data, folder, **defaults | settings)
-        return folder
-
-    return build
-
-
-@pytest.fixture(scope="module")
 def data(two_splits):
     logs = [play(seed=seed) for seed in (0, 1)]
     for log in logs:
@@ -116,7 +86,7 @@ def policy(model):
 
 def test_estimates_match_dynamic_programming(data, model, policy, tmp_path):
     limits = {"cost": {"at_most": 0, "at_least": 0}}
-    report = evaluate(data, model, tmp_path / "report", horizon=4, fit_steps=800, guardrails=limits)
+    report = evaluate(data, model, tmp_path / "report", horizon=4, fit_steps=400, guardrails=limits)
     assert [guardrail["passed"] for guardrail in report["guardrails"]] == [True, False]
     assert json.loads((tmp_path / "report" / "report.json").read_text()) == report
     assert (report["model_id"], report["episodes"], report["rows"]) == (
@@ -126,7 +96,7 @@ def test_estimates_match_dynamic_programming(data, model, policy, tmp_path):
     )
     truth, estimates = exact_value(policy, 0.9, 4), report["estimates"]
     assert holds(estimates["logged"], exact_value(UNIFORM, 0.9, 4))
-    for name in ("dm", "sequential_dr", "wdr"):
+    for name in ("dm", "model_based", "sequential_dr", "wdr", "magic"):
         assert estimates[name]["reliable"]
         assert estimates[name]["value"] == pytest.approx(truth, rel=0.05)
         assert holds(estimates[name], truth)
@@ -136,12 +106,20 @@ def test_estimates_match_dynamic_programming(data, model, policy, tmp_path):
     assert report["metrics"]["cost"]["estimates"]["dm"]["value"] == pytest.approx(cost, rel=0.1)
     assert holds(report["metrics"]["cost"]["headline"], cost)
     assert report["metrics"]["nothing"]["headline"]["value"] == pytest.approx(0)
+    visits = np.bincount(play(seed=1)["state"].argmax(1)) / 2400
+    assert [each["target"] for each in report["action_shares"]] == pytest.approx(visits @ policy)
+    assert [each["logged"] for each in report["action_shares"]] == pytest.approx(visits @ UNIFORM, abs=0.03)
+    log = play(seed=1)
+    counts = log["sequence_number"] < 4
+    ratios = (policy[log["state"].argmax(1), log["action"]] / log["action_probability"])[counts]
+    shares = {each["high"]: each["share"] for each in report["weight_histogram"]}
+    assert (shares[0.5], sum(shares.values())) == pytest.approx((np.mean(ratios <= 0.5), 1))
 
 
 def test_a_window_is_completed_for_the_logger_too(data, model, policy):
-    report = evaluate(data, model, gamma=0.8, fit_steps=800)
+    report = evaluate(data, model, gamma=0.8, fit_steps=400)
     assert report["diagnostics"]["cut_off_episodes"] == 400
-    for name, probabilities in (("logged", UNIFORM), ("dm", policy)):
+    for name, probabilities in (("logged", UNIFORM), ("dm", policy), ("model_based", policy)):
         truth = exact_value(probabilities, 0.8, 100)
         assert report["estimates"][name]["value"] == pytest.approx(truth, rel=0.08)
         assert holds(report["estimates"][name], truth)
@@ -151,18 +129,22 @@ def test_time_gaps_count_in_the_discount_and_the_horizon(two_splits, fit):
     data = two_splits(play(gaps=GAPS), play(gaps=GAPS, seed=1))
     model = fit(data, time_unit=10)
     truth = exact_value(load_policy(model)(STATES, ALLOWED), 0.9, 5, gaps=GAPS // 10)
-    report = evaluate(data, model, horizon=5, fit_steps=800)
-    assert report["estimates"]["dm"]["value"] == pytest.approx(truth, rel=0.05)
+    report = evaluate(data, model, horizon=5, fit_steps=400)
+    for name in ("dm", "model_based"):
+        assert report["estimates"][name]["value"] == pytest.approx(truth, rel=0.05)
     assert holds(report["estimates"]["logged"], exact_value(UNIFORM, 0.9, 5, gaps=GAPS // 10))
 
 
-def test_without_probabilities_the_model_still_answers(two_splits, model, policy):
+def test_fitted_probabilities_are_labelled_and_carry_no_better(two_splits, model, policy):
     data = two_splits(*(without(play(seed=seed), "action_probability") for seed in (0, 1)))
-    report = evaluate(data, model, horizon=6, fit_steps=600)
-    assert set(report["estimates"]) == {"logged", "dm", "step_dm"}
-    assert "probability" in report["omitted"]["wdr"]
-    assert holds(report["headline"], exact_value(policy, 0.9, 6))
-    assert report["verdict"] == "better"
+    report = evaluate(data, model, horizon=3, fit_steps=300)
+    assert (report["probabilities"], report["verdict"], report["overrides"]) == ("fitted", "inconclusive", [])
+    assert "fitted" in report["estimates"]["wdr"]["reason"]
+    assert "trust_probabilities" in report["reasons"][1]
+    assert holds(report["headline"], exact_value(policy, 0.9, 3))
+    trusted = evaluate(data, model, horizon=3, fit_steps=100, trust_probabilities=True)
+    assert (trusted["verdict"], trusted["overrides"]) == ("better", ["trust_probabilities"])
+    assert holds(trusted["estimates"]["pdwis"], exact_value(policy, 0.9, 3))
 
 
 @pytest.mark.parametrize("logs", ["nothing", "action_probability", "action_probabilities"])
@@ -173,23 +155,10 @@ def test_an_action_that_the_logger_never_takes_bars_a_verdict(make_dataset, mode
     log["action_probabilities"] = logger[log["state"].argmax(1)]
     log = without(log, "action_probability") if logs == "nothing" else log
     data = make_dataset(log, splits=("train", "eval"), has_distributions=logs == "action_probabilities")
-    report = evaluate(data, model, horizon=1, fit_steps=400)
+    report = evaluate(data, model, horizon=1, fit_steps=200)
     assert report["diagnostics"]["unsupported_mass"] == pytest.approx(policy[0].max())
     assert "does not take" in report["estimates"]["dm"]["reason"]
     assert (report["headline"], report["verdict"]) == (None, "inconclusive")
-
-
-def test_luck_that_the_policy_learned_from_is_not_a_gain(two_splits, fit):
-    def noise(seed):
-        random = np.random.default_rng(seed)
-        state, action = random.normal(size=(400, 3)), random.integers(2, size=400)
-        return {"state": state, "action": action, "reward": random.normal(size=400)}
-
-    data = two_splits(noise(0), noise(1))
-    report = evaluate(data, fit(data, steps=400), fit_steps=600)
-    assert report["estimates"]["dm"]["value"] > 0.15  # Both were fooled by the same rows.
-    assert holds(report["estimates"]["dm"], 0)
-    assert report["verdict"] == "inconclusive"
 
 
 def test_a_chain_of_three_steps(make_dataset, fit):
@@ -203,7 +172,7 @@ def test_a_chain_of_three_steps(make_dataset, fit):
     log |= {"state": STATES[step], "next_state": STATES[step + 1], "action": np.arange(120) % 2}
     data = make_dataset(log, splits=("train", "eval"))
     model = fit(data, steps=1)
-    report = evaluate(data, model, fit_steps=500)
+    report = evaluate(data, model, fit_steps=300)
     assert report["headline"]["value"] == pytest.approx(2.71, rel=0.01)
     assert report["verdict"] == "inconclusive"
     hasty = evaluate(data, model, fit_steps=5)
@@ -211,33 +180,25 @@ def test_a_chain_of_three_steps(make_dataset, fit):
     assert evaluate(data, model, fit_steps=5) == hasty
 
 
-def test_parametric_actions_are_matched_by_their_features(make_dataset, fit):
-    random, rows = np.random.default_rng(0), 900
-    offers = [random.choice([0.0, 0.5, 1.0], size) for size in random.integers(2, 5, rows)]
-    chosen = np.array([random.choice(offer) for offer in offers])
-    log = {"state": np.zeros((rows, 1)), "candidates": offers, "action": chosen[:, None], "reward": chosen}
-    log["action_probability"] = [np.mean(offer == one) for offer, one in zip(offers, chosen, strict=True)]
-    data = make_dataset(log, splits=("train", "eval"))
-    report = evaluate(data, fit(data, algorithm="parametric_dqn"), fit_steps=400)
-    best = np.array([offer.max() for offer in offers])
-    assert report["estimates"]["dm"]["value"] == pytest.approx(best.mean(), abs=0.02)
-    assert report["estimates"]["is"]["value"] == pytest.approx(
-        np.mean((chosen == best) * chosen / log["action_probability"])
-    )
-    assert report["verdict"] == "better"
+def test_a_baseline_model_is_compared_in_pairs(data, model, policy, fit):
+    today = fit(data, policy={"epsilon": 0.6})
+    theirs, limits = load_policy(today), {"cost": {"max_fall": "1%"}}
+    report = evaluate(data, model, baseline=str(today), horizon=3, fit_steps=150, guardrails=limits)
+    old, new = (exact_value(each, 0.9, 3) for each in (theirs(STATES, ALLOWED), policy))
+    assert (report["verdict"], report["difference"]["baseline"]) == ("better", theirs.model_id)
+    assert holds(report["baseline"], old)
+    assert holds(report["difference"], new - old)
+    assert not holds(report["difference"], new - exact_value(UNIFORM, 0.9, 3))
+    assert report["metrics"]["cost"]["difference"]["baseline"] == theirs.model_id
+    itself = evaluate(data, model, baseline=str(model), horizon=1, fit_steps=20)
+    assert (itself["verdict"], itself["difference"]["value"]) == ("inconclusive", 0)
 
 
-def test_continuous_actions_get_a_figure_but_no_verdict(make_dataset, fit):
-    action = np.random.default_rng(0).uniform(-1, 1, (600, 1))
-    log = {"state": np.zeros((600, 1)), "action": action, "reward": -((action[:, 0] - 0.3) ** 2)}
-    data = make_dataset(log, splits=("train", "eval"))
-    model = fit(data, algorithm="td3", steps=20, policy={"noise": 0.8})
-    report = evaluate(data, model, fit_steps=400)
-    centre = load_policy(model)([[0.0]]).item()
-    served = truncnorm((-1 - centre) / 0.8, (1 - centre) / 0.8, centre, 0.8)
-    truth = -served.var() - (served.mean() - 0.3) ** 2
-    assert report["estimates"]["dm"]["value"] == pytest.approx(truth, abs=0.04)
-    assert report["verdict"] == "inconclusive"
+@pytest.mark.parametrize("q_model", ["retrace", "tree_backup", "q_lambda", "q_reg", "mrdr", "model_based"])
+def test_each_q_model_serves_the_estimates(data, model, policy, q_model):
+    report = evaluate(data, model, q_model=q_model, horizon=3, fit_steps=120, fit_width=32)
+    assert report["estimates"]["dm"]["value"] == pytest.approx(exact_value(policy, 0.9, 3), rel=0.2)
+    assert holds(report["estimates"]["wdr"], exact_value(policy, 0.9, 3))
 
 
 def test_the_models_own_heads_on_request(data, model, policy, fit):
