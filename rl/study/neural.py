@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import poisson_nll_loss
 
 from timeloom.pipeline.domains.domain import Array
 from timeloom.rl.cpe.behaviour import fit_behaviour, logger_probabilities
@@ -65,11 +66,13 @@ def propensities(log: Log, fit: FitSettings, seed: int) -> Floats:
 
 
 def occupancy_ratios(log: Log, fit: FitSettings, seed: int) -> Floats:
-    """[rows] w(s, t) of a padded log, by the kernel loss of Liu, Li, Tang and Zhou 2018.
+    """[rows] w(s, t) of a padded log: 1 at the start, and w(s', t + 1) is the mean of w(s, t) p on arrival.
 
-    The residual of a step is w(s, t) p - w(s', t + 1), and w is 1 at the start. Under a Gaussian kernel on the
-    arrivals, the mean product of two rows' residuals is least, and 0, at the true ratios.
+    That is the balance of Liu, Li, Tang and Zhou 2018, solved by bootstrapping (Hallak and Mannor 2017).
+    Their kernel loss has the same solution, but learns only from pairs in a batch that arrive close.
     """
+    if log.horizon == 1:
+        return np.ones(len(log.step))
     with _problem(log, fit, seed) as problem:
         data, generator = problem.data, torch.Generator().manual_seed(seed)
         assert data.ratio is not None
@@ -77,28 +80,22 @@ def occupancy_ratios(log: Log, fit: FitSettings, seed: int) -> Floats:
         one_choice = replace(data.now, policy=data.now.policy[:, :1])
         network = Ensemble(one_choice, 1, 1, fit.width, generator, problem.body)
 
-        def timed(where: Situations, rows: Tensor, later: int) -> Tensor:
-            return torch.cat([where[rows].state, (step[rows, None] + later) / log.horizon], -1)
-
-        def weights(inputs: Tensor) -> Tensor:
-            output = network.forward(inputs, None)[..., 0, 0].clamp(-_LARGEST_LOG_RATIO, _LARGEST_LOG_RATIO)
-            return torch.where(inputs[..., -1] > 0, output.exp(), 1)
-
-        distances = torch.pdist(timed(data.next, torch.arange(min(len(step), 512)), 1))
-        bandwidth = float(distances[distances > 0].median().nan_to_num(1))
+        def log_weights(where: Situations, rows: Tensor, later: int) -> Tensor:
+            time = (step[rows] + later) / log.horizon
+            output = network.forward(torch.cat([where[rows].state, time[..., None]], -1), None)[..., 0, 0]
+            return output.clamp(-_LARGEST_LOG_RATIO, _LARGEST_LOG_RATIO) * (time > 0)
 
         def losses(batches: Tensor) -> Iterator[Tensor]:
             for rows in batches:
-                arrival = timed(data.next, rows, 1)
-                residual = weights(timed(data.now, rows, 0)) * ratio[rows] - weights(arrival)
-                kernel = (-(torch.cdist(arrival, arrival) / bandwidth).square() / 2).exp()
-                pairs = kernel * (1 - torch.eye(BATCH_SIZE))  # A row's product with itself is only noise.
-                yield (residual[:, None] @ pairs @ residual[..., None]).mean()
+                with torch.no_grad():
+                    arriving = log_weights(data.now, rows, 0).exp() * ratio[rows]
+                yield poisson_nll_loss(log_weights(data.next, rows, 1), arriving)
 
-        for _ in descend(network, losses, data.unit, problem.arguments["steps"], generator, log.gamma**step):
+        emphasis = log.gamma**step * (step < log.horizon - 1)  # Nothing is weighted after the horizon.
+        for _ in descend(network, losses, data.unit, problem.arguments["steps"], generator, emphasis):
             pass
         with torch.no_grad():
-            found = torch.cat([weights(timed(data.now, rows, 0)).mean(0) for rows in problem.pieces])
+            found = torch.cat([log_weights(data.now, rows, 0).exp().mean(0) for rows in problem.pieces])
     ratios = found.double().numpy()
     return np.asarray(ratios / (np.bincount(log.step, ratios) / np.bincount(log.step))[log.step])
 
@@ -141,7 +138,7 @@ def _problem(log: Log, fit: FitSettings, seed: int) -> Iterator[_Problem]:
 
 
 def _inputs(log: Log) -> Tensor:
-    """[states + 1, features] Flags stay 0 and 1, and other features are standardised. Pixels share one scale."""
+    """[states + 1, features] Flags stay 0 and 1, and the rest is standardised. Pixels share one scale."""
     frames = log.states.frames
     is_flag = ((frames == 0) | (frames == 1)).all(0)
     if frames.ndim == 4:
