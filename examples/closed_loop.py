@@ -92,8 +92,9 @@ def main(folder: Path) -> list[float]:
         estimate = result["evaluate"]["headline"]["value"]
         print(f"{week}: published, estimated return {estimate:.2f}, true return {returns[-1]:.2f}")
 
+    silent = {"reward_boost": {"none": 5}, "policy": {"epsilon": 0.5}}
     try:  # A deliberately bad model, which is paid to stay silent.
-        jobs.run(CONFIG, folder / week, overwrite=True, **places, train={"reward_boost": {"none": 5}})
+        jobs.run(CONFIG, folder / week, overwrite=True, **places, train=silent)
     except rl.RefusedError as refusal:
         print(f"bad model: {refusal}")
     return returns
@@ -102,5 +103,5 @@ def main(folder: Path) -> list[float]:
 if __name__ == "__main__":
     if len(sys.argv) != 2 or Path(sys.argv[1]).exists():
         sys.exit("usage: python closed_loop.py FOLDER, where FOLDER does not exist yet")
-    with spark.spark_session():  # All the runs share it.
+    with spark.spark_session(brief=True):  # All the runs share it, and their tables are small.
         main(Path(sys.argv[1]))

@@ -1,5 +1,6 @@
 """The gate: whether a report allows a model to be published."""
 
+import json
 from typing import Any
 
 from pydantic import ValidationError
@@ -57,13 +58,15 @@ def _read(report: Location) -> _Evidence:
     if file.ask("read", lambda: file.fs.size(file.path)) > MAX_MANIFEST_BYTES:
         raise DataError(f"{file} is larger than {MAX_MANIFEST_BYTES >> 20} MiB, the limit for a report")
     try:
-        evidence = _Evidence.model_validate_json(file.read())
+        evidence = _Evidence.model_validate(json.loads(file.read()))
     except ValidationError as error:
         first = error.errors()[0]
         problem = ": ".join([*map(str, first["loc"]), first["msg"]])
         raise DataError(
             f"{file} is not a report that this release of Timeloom can read ({problem})"
         ) from None
+    except (ValueError, RecursionError) as error:
+        raise DataError(f"{file} is not a report: it is not JSON ({error}). Give report.json.") from None
     if evidence.format_version > (known := Report.model_fields["format_version"].default):
         raise DataError(
             f"{file} has format version {evidence.format_version}; this release reads {known}. "

@@ -9,8 +9,9 @@ from timeloom.pipeline.features.feature import Feature
 from timeloom.pipeline.identifiers import category_code, feature_id, item_id
 from timeloom.rl.algorithms.registry import resolve_settings
 from timeloom.rl.model import Model
-from timeloom.rl.model_files import ModelManifest, publish_model
-from timeloom.rl.serving.exporting import export
+from timeloom.rl.model_files import ModelManifest, load_model, publish_model
+from timeloom.rl.serving.settings import ONNX, PT2
+from timeloom.rl.serving.tracing import trace
 from timeloom.rl.task import Task
 
 
@@ -51,6 +52,17 @@ ACTIONS = {
         ),
     ),
 }
+SOFTMAX = {"kind": "softmax", "temperature": 2.0, "epsilon": 0.1}
+VARIANTS = {
+    ("dqn", "discrete"): {"features": "all", "policy": SOFTMAX, "cpe_heads": True},
+    ("parametric_dqn", "parametric"): {"features": "text", "policy": SOFTMAX},
+    ("td3", "continuous"): {"features": "text", "policy": {"noise": 0.8}},
+    ("cql", "discrete"): {"sparse": True, "network": {"hidden": [8], "dueling": True, "layer_norm": True}},
+    ("bc", "continuous"): {"sparse": True},
+    ("ppo", "discrete"): {"policy": SOFTMAX},
+    ("c51", "discrete"): {"policy": {"epsilon": 0.3}},
+}
+"""Each algorithm is exported once, and these carry a further form or setting."""
 
 
 @pytest.fixture(scope="session")
@@ -87,15 +99,25 @@ def make_model(tmp_path_factory, one_onnx_registry):
 
 
 @pytest.fixture(scope="session")
-def exported(make_model, tmp_path_factory):
-    """By kind of action, a model that explores and its ONNX file. The discrete one has every feature type."""
-    softmax = {"kind": "softmax", "temperature": 2.0, "epsilon": 0.1}
-    models = {
-        "discrete": make_model("discrete", "all", algorithm="dqn", policy=softmax),
-        "parametric": make_model("parametric", "text", policy=softmax),
-        "continuous": make_model("continuous", "text", algorithm="td3", policy={"noise": 0.8}),
-    }
+def export_case(make_model, tmp_path_factory):
+    """An algorithm's model and its ONNX file, with the .pt2 beside it. Each is traced only once."""
     folder = tmp_path_factory.mktemp("exported")
-    for kind, model in models.items():
-        export(model, folder / f"{kind}.onnx")
-    return {kind: (model, folder / f"{kind}.onnx") for kind, model in models.items()}
+
+    @cache
+    def build(algorithm, kind):
+        settings = VARIANTS.get((algorithm, kind), {}).copy()
+        sparse = settings.pop("sparse", False)
+        model = make_model(kind, algorithm=algorithm, **settings)
+        traced, file = trace(load_model(model), sparse), folder / f"{algorithm}-{kind}.onnx"
+        for suffix in (PT2, ONNX):
+            file.with_suffix(suffix).write_bytes(traced.as_bytes(suffix))
+        return model, file
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def exported(export_case):
+    """By kind of action, a model that explores and its ONNX file. The discrete one has every feature type."""
+    algorithms = {"discrete": "dqn", "parametric": "parametric_dqn", "continuous": "td3"}
+    return {kind: export_case(algorithm, kind) for kind, algorithm in algorithms.items()}

@@ -12,19 +12,10 @@ import torch
 from timeloom.pipeline.features.id_slots import append_id_slots
 from timeloom.rl.algorithms.registry import ALGORITHMS
 from timeloom.rl.model_files import load_model
+from timeloom.rl.serving.runtime import Runtime, read_policy_file
 from timeloom.rl.serving.settings import ONNX, PT2
-from timeloom.rl.serving.tracing import trace
 
 ROWS = (1, 7)
-SOFTMAX = {"kind": "softmax", "temperature": 0.5, "epsilon": 0.2}
-VARIANTS = {
-    "dqn-discrete": {"network": {"hidden": [8], "dueling": True, "layer_norm": True}, "cpe_heads": True},
-    "cql-discrete": {"features": "all", "sparse": True, "policy": SOFTMAX},
-    "ddpg-continuous": {"sparse": True},
-    "ppo-discrete": {"policy": SOFTMAX},
-    "c51-discrete": {"policy": {"epsilon": 0.3}},
-}
-"""Exporting is slow, so each algorithm is traced once, and some carry a further form or setting."""
 CASES = {f"{name}-{kind}": (name, kind) for name, kinds in ALGORITHMS.items() for kind in kinds}
 
 
@@ -85,15 +76,12 @@ def trainers_outputs(model, state, *choices):
 
 
 @pytest.fixture(scope="module")
-def outcomes(make_model, tmp_path_factory):
-    folder, random, expected = tmp_path_factory.mktemp("exports"), np.random.default_rng(0), {}
+def outcomes(export_case):
+    random, expected = np.random.default_rng(0), {}
     for case, (algorithm, kind) in CASES.items():
-        settings = VARIANTS.get(case, {}).copy()
-        sparse = settings.pop("sparse", False)
-        model = make_model(kind, algorithm=algorithm, **settings)
-        saved, traced = load_model(model), trace(load_model(model), sparse)
-        for suffix in (PT2, ONNX):
-            (folder / f"{case}{suffix}").write_bytes(traced.as_bytes(suffix))
+        model, file = export_case(algorithm, kind)
+        saved, folder = load_model(model), file.parent
+        sparse = Runtime(*read_policy_file(file)).signature.form == "sparse"
         expected[case] = saved, {}
         for rows in ROWS:
             inputs, arguments = random_inputs(saved.model.task, rows, sparse, random)
@@ -125,13 +113,13 @@ def test_an_export_agrees_with_the_trainer(outcomes, case, suffix):
 
 @pytest.mark.parametrize(
     ("case", "networks"),
-    [("dqn-discrete", ["q"]), ("bcq-discrete", ["imitator", "q"]), ("sac-continuous", ["actor"])],
+    [("dqn-discrete", ["bags", "q"]), ("bcq-discrete", ["imitator", "q"]), ("sac-continuous", ["actor"])],
 )
 def test_only_the_policys_networks_are_exported(outcomes, case, networks):
     assert json.loads((outcomes[0] / f"{case}.pt2.json").read_text())["networks"] == networks
 
 
 def test_sparse_continuous_outputs_are_labelled_by_id(outcomes):
-    folder, (saved, _) = outcomes[0], outcomes[1]["ddpg-continuous"]
-    keys = np.load(folder / "ddpg-continuous.onnx.case7.npz")["action_keys"]
+    folder, (saved, _) = outcomes[0], outcomes[1]["bc-continuous"]
+    keys = np.load(folder / "bc-continuous.onnx.case7.npz")["action_keys"]
     assert keys.tolist() == [saved.manifest.actions.features[0].id, 3]

@@ -1,4 +1,5 @@
 import json
+import zipfile
 
 import pytest
 
@@ -109,7 +110,7 @@ def test_other_exploration_is_another_policy(model, make_model, report, tmp_path
 def test_a_cleared_model_replaces_the_file_in_one_step(model, report, tmp_path):
     file = tmp_path / "policy.pt2"
     file.write_bytes(b"old")
-    settings = {"require": report().parent, "guardrails": {"leave": {"max_rise": "10%"}}}
+    settings = {"require": report().parent, "guardrails": {"leave": {"max_rise": "10%"}}, "sparse": True}
     with pytest.raises(UsageError, match="--overwrite"):
         export(model, file, **settings)
 
@@ -118,6 +119,16 @@ def test_a_cleared_model_replaces_the_file_in_one_step(model, report, tmp_path):
         assert being_read.read() == b"old"
 
     assert (result["bytes"], result["guardrails"][0]["passed"]) == (file.stat().st_size, True)
+    with zipfile.ZipFile(file) as archive:
+        assert [archive.read(name) for name in archive.namelist() if name.endswith("/form")] == [b"sparse"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_report_may_be_saved_as_windows_does(model, report, tmp_path, encoding):
+    file = report(verdict="worse")
+    file.write_text(file.read_text(), encoding)
+    with pytest.raises(RefusedError, match='"worse"'):
+        export(model, tmp_path / "policy.onnx", require=file)
 
 
 def test_mistakes_are_not_refusals(model, report, tmp_path):
@@ -132,4 +143,6 @@ def test_mistakes_are_not_refusals(model, report, tmp_path):
         export(model, file, require=report(format_version=2))
     with pytest.raises(DataError, match="not a report"):
         export(model, file, require=model / "manifest.json")
+    with pytest.raises(DataError, match="not JSON"):
+        export(model, file, require=next(model.glob("weights*")))
     assert not file.exists()

@@ -15,7 +15,7 @@ from scipy.stats import kstest, truncnorm
 
 from timeloom.pipeline import DataError, UsageError
 from timeloom.pipeline.identifiers import category_code, feature_id
-from timeloom.rl import Predictor, export, load_policy
+from timeloom.rl import Predictor, load_policy
 from timeloom.rl.serving.requests import FeatureReader
 
 NAN = math.nan
@@ -72,11 +72,10 @@ def test_continuous_noise_is_a_gaussian_truncated_to_the_bounds(exported, predic
     assert kstest(noise.cdf(actions).ravel(), "uniform").pvalue > 0.001
 
 
-def test_the_sparse_form_decides_as_the_model_does_and_without_noise_has_no_density(make_model, tmp_path):
-    model = make_model("continuous", algorithm="bc")
-    export(model, tmp_path / "sparse.onnx", sparse=True)
+def test_the_sparse_form_decides_as_the_model_does_and_without_noise_has_no_density(export_case):
+    model, file = export_case("bc", "continuous")
 
-    decision = Predictor(tmp_path / "sparse.onnx").decide({"7": 1.5, "age": 20})
+    decision = Predictor(file).decide({"7": 1.5, "age": 20})
 
     assert list(decision.action.values()) == pytest.approx(load_policy(model)([[20, 1.5]])[0], abs=1e-5)
     assert decision.probability is None
