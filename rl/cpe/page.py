@@ -43,6 +43,8 @@ class Page:
     at_logged: dict[str, Floats]
     under_policy: dict[str, Floats]
     """[rows, outputs] By predictor, in the networks' own float32."""
+    completions: Floats
+    """[episodes, outputs] What `completion` predicts for a cut-off episode's last row. Otherwise 0."""
     shares: list[ActionShare]
 
 
@@ -85,6 +87,7 @@ class HeldOut:
         model: Model,
         predictors: Mapping[str, Predictor],
         logger: FittedLogger | None,
+        completion: Predictor | None = None,
         advance: Callable[[int], None] = lambda _: None,
     ) -> Page:
         manifest, episodes, actor = self._dataset.manifest, self.episodes, view.actor(model)
@@ -96,7 +99,9 @@ class HeldOut:
         noise = model.settings.policy.noise
         smoothing = max(noise, _SMOOTHING * self.rows ** (-1 / (len(view.actions.features) + 4)))
         found: dict[str, Floats] = {}
-        start = 0
+        completions = np.zeros((len(episodes.first), 1 + len(manifest.metrics)), np.float32)
+        is_cut, start = np.zeros(episodes.rows + 1, np.bool_), 0
+        is_cut[episodes.last] = episodes.unseen_steps > 0
         for batch, table, _ in view.read(self._split, wanted):
             rows = place[start : (start := start + len(batch))]
             where = view.situations(*raw_situation(batch))
@@ -119,6 +124,9 @@ class HeldOut:
                 values = predict(batch, where, left)
                 columns[f"{name} at logged"] = where.at_logged(values).numpy()
                 columns[f"{name} under policy"] = where.under_policy(values).numpy()
+            if completion and len(cut := torch.from_numpy(np.flatnonzero(is_cut[rows]))):
+                values = where[cut].at_logged(completion(batch[cut], where[cut], left[cut]))
+                completions[np.searchsorted(episodes.last, rows[cut.numpy()])] = values.numpy()
             for name, column in columns.items():
                 if name not in found:
                     found[name] = np.empty((episodes.rows + 1, *column.shape[1:]), column.dtype)
@@ -140,6 +148,7 @@ class HeldOut:
             found["outcomes"],
             {name: found[f"{name} at logged"] for name in predictors},
             {name: found[f"{name} under policy"] for name in predictors},
+            completions,
             tally.shares(),
         )
 

@@ -77,6 +77,8 @@ def judge_estimates(
             own = judged[name].sampled
             margin = own.margin + abs(own.value - judged[_CORRECTED[name]].sampled.value)
             judged[name] = replace(judged[name], sampled=replace(own, margin=margin))
+    if "magic" in judged:  # Its blend may lean on the model, and only `wdr` bounds the bias of that.
+        judged["magic"] = _reaching(judged["magic"], *judged["wdr"].sampled.interval())
     return _cross_checked(judged, overlap)
 
 
@@ -113,14 +115,13 @@ def _cross_checked(judged: dict[str, Judged], overlap: Overlap) -> dict[str, Jud
                 )
                 trusted.remove(name)
     values = [judged[name].sampled.value for name in trusted]
-    for name in trusted:
-        own = judged[name].sampled
-        below, above = (
-            max(own.least_below, own.value - min(values)),
-            max(own.least_above, max(values) - own.value),
-        )
-        judged[name] = replace(judged[name], sampled=replace(own, least_below=below, least_above=above))
-    return judged
+    return judged | {name: _reaching(judged[name], min(values), max(values)) for name in trusted}
+
+
+def _reaching(judged: Judged, low: float, high: float) -> Judged:
+    own = judged.sampled
+    below, above = max(own.least_below, own.value - low), max(own.least_above, high - own.value)
+    return replace(judged, sampled=replace(own, least_below=below, least_above=above))
 
 
 def _judge(

@@ -46,8 +46,9 @@ class Scorer:
         with isolated_torch(self._settings.seed, 1, torch.device("cpu")):
             models, logger = self._models(ground, model), ground.logger
             predictors = {name: each.predict for name, each in models.items()}
+            completion = predictors.pop("logger", None)
             with progress("Scoring the logged steps", held_out.rows) as advance:
-                page = held_out.page(ground.view, model, predictors, logger, advance)
+                page = held_out.page(ground.view, model, predictors, logger, completion, advance)
         bootstrap = Bootstrap(page.episodes, self._settings.seed)
         extremes = torch.stack(ground.train.rewards.aminmax(dim=0), 1).tolist()
         with np.errstate(all="ignore"):
@@ -129,20 +130,20 @@ def _scores(page: Page, models: dict[str, _Model], output: int, bootstrap: Boots
         return scores
     q_logged, reward_logged = (page.at_logged[name][:, output] for name in ("value", "reward"))
 
-    def rest(name: str) -> Floats:
-        """What follows a last row is its value less its own reward. That needs no next state."""
-        return np.asarray(page.at_logged[name][episodes.last, output] - reward_logged[episodes.last])
-
+    # What follows a last row is its value less its own reward. That needs no next state.
+    own = reward_logged[episodes.last]
     scores = replace(
         scores,
         q_logged=q_logged,
         v_target=page.under_policy["value"][:, output],
         reward_logged=reward_logged,
         reward_target=page.under_policy["reward"][:, output],
-        rest_target=rest("value"),
+        rest_target=q_logged[episodes.last] - own,
     )
     if "logger" in models:
-        scores = replace(scores, rest_logged=rest("logger"), logged_fit=models["logger"].fits[output])
+        scores = replace(
+            scores, rest_logged=page.completions[:, output] - own, logged_fit=models["logger"].fits[output]
+        )
 
     def checked(name: str, error: Statistic) -> Fit:
         """The policy and these models share their training rows, so only held-out ones show a shared luck."""

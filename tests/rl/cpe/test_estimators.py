@@ -124,3 +124,26 @@ def test_thompson_sampling_log_against_a_uniform_target(public_data):
     assert report["estimates"]["step_snips"]["value"] == pytest.approx(0.0031894, abs=1e-7)
     assert report["diagnostics"]["effective_sample_size"] == pytest.approx(655.7, abs=0.05)
     assert report["headline"]["lower"] < 0.0046 < report["headline"]["upper"]  # The uniform policy's own log.
+
+
+def with_values(table, heads, steps, error=0.0):
+    """The true values of the policy behind `coin_scores`, without a discount, off by `error` a step."""
+    later = (steps - 1 - table.sequence_number) * (heads + error)
+    shown = table.target_probability == heads
+    return table.assign(q_logged=shown + error + later, v_target=heads + error + later)
+
+
+def test_magic_leans_on_a_true_model_where_the_weights_are_noisy(coin_scores):
+    found = [values(with_values(coin_scores(0.9, 60, 8, seed), 0.9, 8), gamma=1) for seed in range(12)]
+    magic, wdr = (np.mean([(each[name] - 7.2) ** 2 for each in found]) for name in ("magic", "wdr"))
+    assert magic < wdr / 3
+
+
+def test_magic_leaves_a_false_model_and_claims_no_more_than_wdr(coin_scores):
+    estimates = evaluate_scores(with_values(coin_scores(0.7, 2000, 3), 0.7, 3, error=0.5), gamma=1)[
+        "estimates"
+    ]
+    magic, wdr = estimates["magic"], estimates["wdr"]
+    assert estimates["dm"]["value"] == pytest.approx(3.6)
+    assert magic["value"] == pytest.approx(2.1, abs=0.06)
+    assert magic["lower"] - 1e-9 <= wdr["lower"] < wdr["upper"] <= magic["upper"] + 1e-9
