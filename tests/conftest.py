@@ -38,7 +38,7 @@ def spark():
     """One local session for the whole suite."""
     from timeloom.pipeline.spark.session import spark_session
 
-    with spark_session() as session:
+    with spark_session(brief=True) as session:
         yield session
 
 

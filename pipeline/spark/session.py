@@ -34,6 +34,8 @@ _DEFAULTS = {
     "spark.sql.optimizer.canChangeCachedPlanOutputPartitioning": "true",  # A small table gets few tasks.
     "spark.sql.inMemoryColumnarStorage.compressed": "false",
     "spark.sql.inMemoryColumnarStorage.batchSize": "1000",  # Rows may have thousands of features.
+    "spark.sql.codegen.cache.maxEntries": "1000",  # The stages of one session share most generated code.
+    "spark.sql.ui.explainMode": "simple",  # Spark prints each plan for its UI, even if that is off.
     "spark.python.sql.dataFrameDebugging.enabled": "false",  # It makes building a query several times slower.
 }
 
@@ -172,8 +174,9 @@ def _with_defaults(options: dict[str, str], scratch: Path, brief: bool) -> dict[
     if options.get("spark.sql.catalogImplementation") != "hive":
         conf["spark.sql.warehouse.dir"] = str(scratch / "warehouse")
     java_options = [f'-Dderby.stream.error.file="{scratch / "derby.log"}"']
-    if brief:  # On a small table the optimising compiler costs more time than it saves.
+    if brief:  # On a small table, optimising and verifying Spark's code takes longer than running it.
         java_options += ["-XX:TieredStopAtLevel=1", "-XX:ReservedCodeCacheSize=512m"]
+        java_options += ["-XX:+UnlockDiagnosticVMOptions", "-XX:-BytecodeVerificationRemote"]
     if not re.search(
         r"\+Use\w+GC", " ".join([*options.values(), *os.environ.values()])
     ):  # Java refuses two collectors.
