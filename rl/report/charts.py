@@ -14,7 +14,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_svg import FigureCanvasSVG
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator, PercentFormatter
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator, PercentFormatter
 from numpy.typing import ArrayLike, NDArray
 
 from timeloom.rl.report.markup import Html, number, printable, tag
@@ -72,8 +72,9 @@ def line_chart(
             if is_log and np.isfinite(axes.dataLim.extents).all():
                 axes.set(**{f"{name}scale": "log"})
                 axis.set(major_formatter=FuncFormatter(_tick), minor_locator=NullLocator())
-                if np.ptp(np.log10(axis.get_view_interval())) < 2:  # Too few powers of ten to label.
-                    axis.set_major_locator(MaxNLocator(4))
+                decades = np.ptp(np.log10(axis.get_view_interval()))
+                if decades < 2:  # Too few powers of ten to label.
+                    axis.set_major_locator(LogLocator(subs=(1, 2, 5)) if decades > 0.7 else MaxNLocator(4))
         axes.set_ylabel(printable(y_label))
         axes.grid(axis="y")
         return _figure(title, axes, legend if list(series) != [title] else {})

@@ -76,6 +76,11 @@ def test_a_log_axis_has_plain_labels():
     assert {"1,000", "0.01"} <= texts(chart).keys()
 
 
+def test_a_short_log_axis_is_labelled_along_its_length():
+    chart = line_chart("t", {"t": ([64, 1024], [0.3, 0.007])}, log_x=True, log_y=True)
+    assert {"100", "200", "500", "1,000", "0.01", "0.02", "0.05", "0.1", "0.2"} <= texts(chart).keys()
+
+
 def test_damaged_lines_of_the_curves_are_passed_over():
     lines = (
         b'{"step": 1, "time": 9, "loss": 4}\n[]\n{"loss": 3}\n{"step": 2, "loss": 2.5, "x": "y"}\n{"st\xff'
