@@ -1,11 +1,14 @@
 """The Spark half of `predict`: reads a table, checks that the policy fits it, and publishes the result."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any, ClassVar
 
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
-from timeloom.pipeline.artifacts import QUARANTINE, Manifest, drafting
+from timeloom.pipeline.artifacts import QUARANTINE, Draft, Manifest, drafting
 from timeloom.pipeline.errors import DataError, UsageError, listing
 from timeloom.pipeline.etl_settings import PrepareSettings
 from timeloom.pipeline.predict_settings import PredictSettings
@@ -21,6 +24,8 @@ from timeloom.pipeline.spark.stages import Table, audited, session_for, set_asid
 from timeloom.pipeline.spark.working import STATE_COLUMNS, is_kept, named
 from timeloom.pipeline.spark.writing import write_rows
 from timeloom.pipeline.storage import PathLike
+
+_Drafting = Callable[[], AbstractContextManager[Draft]]
 
 _KEYS = ("mdp_id", "sequence_number")
 _REASON = "_reason"
@@ -58,17 +63,13 @@ def predict_table(
     write = _write_scores if settings.scores else _write_decisions
     with session_for(spark, settings, source) as session:
         chosen = settings.model_copy(update={"action_kind": kind})
-        result = write(session, source, Decider(policy, signature), output, chosen, overwrite)
+        start_draft = partial(drafting, output, PredictionsManifest, overwrite)
+        result = write(session, source, Decider(policy, signature), chosen, start_draft)
     return result | {"model_id": signature.model_id}
 
 
 def _write_decisions(
-    spark: SparkSession,
-    table: Table,
-    decider: Decider,
-    output: PathLike,
-    settings: PredictSettings,
-    overwrite: bool,
+    spark: SparkSession, table: Table, decider: Decider, settings: PredictSettings, start_draft: _Drafting
 ) -> dict[str, Any]:
     with progress("Reading the table"):
         optional = (*_KEYS, "action", "reward")
@@ -86,7 +87,7 @@ def _write_decisions(
         if not total:
             raise DataError(f"the table has no rows{' in the date range' if settings.has_dates else ''}")
         _check_fit(good, source.names, decider.signature)
-    with progress("Deciding"), drafting(output, PredictionsManifest, overwrite) as draft:
+    with progress("Deciding"), start_draft() as draft:
         write_rows(decide(good, source, decider, settings), total - faulty, draft.folder)
         if faulty:
             write_rows(
@@ -102,12 +103,7 @@ def _write_decisions(
 
 
 def _write_scores(
-    spark: SparkSession,
-    table: Table,
-    decider: Decider,
-    output: PathLike,
-    settings: PredictSettings,
-    overwrite: bool,
+    spark: SparkSession, table: Table, decider: Decider, settings: PredictSettings, start_draft: _Drafting
 ) -> dict[str, Any]:
     # Only `prepare` reads a column to split by.
     reading = PrepareSettings(**settings.model_dump(exclude={"scores"}))
@@ -122,7 +118,7 @@ def _write_scores(
         count, familiar = rows.agg(F.count("*"), F.count_if(is_known)).collect()[0]
         if not familiar:
             raise DataError(f"the log has none of the model's actions: {listing(known.action_names)}")
-        with progress("Scoring"), drafting(output, PredictionsManifest, overwrite) as draft:
+        with progress("Scoring"), start_draft() as draft:
             write_rows(score(rows, decider, settings), count, draft.folder)
             quarantine = set_aside(steps, found, draft)
             draft.publish(_manifest(decider, count, steps.source.names, settings))

@@ -168,7 +168,8 @@ def _drawing(height: float, left: float, x_label: str = "") -> Iterator[Axes]:
 def _figure(title: str, axes: Axes, legend: Mapping[str, tuple[str, str]]) -> Html:
     """`legend` has each name's colour and kind of line."""
     drawn, figure = io.StringIO(), axes.get_figure(root=True)
-    FigureCanvasSVG(figure).print_svg(drawn, metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    unsigned = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+    FigureCanvasSVG(figure).print_svg(drawn, metadata=unsigned)  # type: ignore[no-untyped-call]
     svg = Html("<svg" + drawn.getvalue().partition("<svg")[2])
     keys = (
         tag("span", tag("i", style=f"border-top: 3px {line} {colour}"), name)

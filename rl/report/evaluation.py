@@ -44,7 +44,7 @@ def _verdict(report: Report) -> Html:
     warnings = [f"A guardrail on {', '.join(dict.fromkeys(failed))} bars publishing it."] if failed else []
     if report.overrides:
         warnings.append(f"Doubts were set aside by {', '.join(report.overrides)}.")
-    first, *others = report.reasons or [None]
+    first, *others = report.reasons or [""]
     return tag(
         "header",
         tag(
