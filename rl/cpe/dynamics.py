@@ -23,6 +23,8 @@ _OVERSHOOT = 0.25
 """A number may leave its logged range by this share of it."""
 _RIDGE = 1e-6
 _FEWEST_STEPS = 100
+_EFFORT, _NARROW = 60_000, 128
+"""Networks with more inputs and outputs than this take fewer steps, in about the same memory."""
 
 
 class _Columns:
@@ -51,8 +53,6 @@ class Networks:
 
     Id lists stay as they were at the start, and candidates are those of a random logged row.
     """
-
-    effort = 60_000
 
     def __init__(
         self,
@@ -85,6 +85,7 @@ class Networks:
         self._reward = rewards.mean(0), rewards.std(0, correction=0), *rewards.aminmax(dim=0)
         self._can_end = bool(data.terminal[rows].any())
         self._sizes = [rewards.shape[1], 1, len(columns.numbers), len(columns.numbers), columns.codes.numel()]
+        self.effort = _EFFORT * _NARROW // max(_NARROW, inputs.shape[1] + sum(self._sizes))
         like = Situations(inputs, None, goes_on[:, None], torch.ones(1, 1), unit)
         self._network = Ensemble(like, 0, sum(self._sizes), width, generator)
         rewards = (rewards - self._reward[0]) / self._reward[1].clamp(min=1e-20)

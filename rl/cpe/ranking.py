@@ -26,6 +26,7 @@ CAUTIOUS = "cpe/cautious_value"
 """The estimate, less half of how far its interval reaches down."""
 
 _RESOLUTION = 0.02
+_MEMORY_MB = 128
 
 
 class Ranker:
@@ -45,7 +46,9 @@ class Ranker:
         if not shared and clock.horizon is None and episodes.unseen_steps.any():
             reach = math.floor(episodes.elapsed.max() / (time_unit or 1)) + 1  # A log from a time window.
             self._held_out = HeldOut(dataset, "select", clock := replace(clock, horizon=reach))
-        self._groundworks = shared or Groundworks(dataset, clock, EvaluateSettings(seed=seed))
+        self._groundworks = shared or Groundworks(
+            dataset, clock, EvaluateSettings(seed=seed, fit_memory_mb=_MEMORY_MB)
+        )
 
     def __call__(self, model: Model) -> dict[str, float]:
         was_training = model.training

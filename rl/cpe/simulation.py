@@ -25,6 +25,8 @@ MOST_WALKS = 4096
 _FEWEST_WALKS = 100
 _MOST_STEPS = 2000
 _NEGLIGIBLE = 1e-3
+_GAP_ROUNDING = 5e-3
+"""Learned gaps are float32, and their sum must not fall just short of the horizon."""
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,7 @@ def simulate(
         returns, guessed = returns + earned, guessed + earned * ~was_known[..., None]
         left = left - step.gap
         discount = torch.from_numpy(clock.discount(step.gap.numpy())).float()
-        weight = weight * (step.going_on * discount * (left > 0))[..., None]
+        weight = weight * (step.going_on * discount * (left > _GAP_ROUNDING * step.gap))[..., None]
     below, above = (
         side.mean((0, 1)).clamp(min=0).tolist() for side in (guessed - floor, floor + room - guessed)
     )

@@ -1,5 +1,7 @@
 """`model_based`, on a walker whose position is a real number, and on the edges of what a log shows."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -7,6 +9,7 @@ from timeloom.pipeline.features.feature import Feature
 from timeloom.rl import evaluate, load_policy
 
 BOTH = ("train", "eval")
+ALGORITHMS = {"discrete": "dqn", "parametric": "parametric_dqn", "continuous": "td3"}
 
 
 def walk(policy, episodes, steps, seed=0, stride=0.5, pull=0.5):
@@ -108,9 +111,7 @@ def echoes(kind, seed, rows=1200):
 @pytest.mark.parametrize("kind", ["parametric", "continuous"])
 def test_action_vectors_are_simulated(two_splits, fit, kind):
     data, random, rows = two_splits(echoes(kind, 0), echoes(kind, 1)), np.random.default_rng(2), 2000
-    model = fit(
-        data, algorithm={"parametric": "parametric_dqn", "continuous": "td3"}[kind], steps=80, target_rate=0.2
-    )
+    model = fit(data, algorithm=ALGORITHMS[kind], steps=80, target_rate=0.2)
     policy, now, truth = load_policy(model), np.zeros(rows), 0
     for at in range(2):
         seen, offered = np.column_stack([now, np.full(rows, at)]), random.uniform(-1, 1, (rows, 3, 1))
@@ -136,3 +137,27 @@ def test_dynamics_that_cannot_follow_id_lists_say_so(make_dataset, fit):
     estimates = evaluate(data, fit(data, steps=1), fit_steps=100, trust_extrapolation=True)["estimates"]
     assert "id lists" in estimates["model_based"]["reason"]
     assert estimates["step_dm"]["value"] == pytest.approx(ids.mean() / 3, abs=0.05)
+
+
+@pytest.mark.parametrize("seed", range(9))
+def test_any_small_log_gets_a_sound_report(make_dataset, fit, seed):
+    random, kind = np.random.default_rng(seed), list(ALGORITHMS)[seed % 3]
+    rows, steps, day = (2, 13, 90)[seed // 3], random.integers(1, 5), 86_400 * 10**6
+    step = np.arange(rows) % steps
+    last = (step == steps - 1) | (np.arange(rows) == rows - 1)
+    state = random.normal(size=(rows, 3)) * [1e12, 0, 1] + [0, 1, np.nan]
+    vectors = random.uniform(-1, 1, (rows, 2))
+    log = {"mdp_id": np.arange(rows) // steps, "sequence_number": day * step, "time_diff": np.full(rows, day)}
+    log |= {"sequence_number_ordinal": step + 1, "terminal": last & (random.random(rows) < 0.5)}
+    log |= {"has_next": ~last, "state": state, "next_state": np.roll(state, -1, 0), "reward": np.ones(rows)}
+    log |= {"action": np.arange(rows) % 2 if kind == "discrete" else vectors}
+    log |= {"candidates": vectors} if kind == "parametric" else {}
+    scaled = [Feature(id=index, name=str(index), type="continuous", stddev=1e12) for index in range(3)]
+    data = make_dataset(log, splits=BOTH, features=scaled)
+    report = evaluate(
+        data, fit(data, algorithm=ALGORITHMS[kind], steps=1, time_unit=day), gamma=1, horizon=3, fit_steps=3
+    )
+    json.dumps(report, allow_nan=False)
+    assert report["verdict"] == "inconclusive"
+    assert all(each["reliable"] != bool(each["reason"]) for each in report["estimates"].values())
+    assert 1 <= report["estimates"].get("model_based", {"value": 1})["value"] <= 3 + 1e-6
