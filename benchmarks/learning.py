@@ -139,8 +139,8 @@ def random_log_marks() -> Iterator[Mark]:
 
 def teacher_marks() -> Iterator[Mark]:
     acrobot = Run(ACROBOT, {"algorithm": "dqn"})
-    pendulum = Run(PENDULUM, {"algorithm": "sac", "steps": 8_000})
-    cartpole = Run(CARTPOLE, {"algorithm": "ppo", "steps": 400})
+    pendulum = offline(Logs(PENDULUM, 40_000))
+    cartpole = offline(Logs(CARTPOLE, 30_000))
     yield Mark(
         f"default, {ACROBOT} with epsilon 0.5",
         [offline(Logs(ACROBOT, 50_000, 0, acrobot, {"epsilon": 0.5}))],

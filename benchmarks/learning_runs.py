@@ -44,9 +44,8 @@ class Workbench:
 
     def complete(self, runs: list[Run]) -> None:
         logs = _distinct([run.logs for run in runs if run.logs])
-        self._learn_all(
-            [run for run in runs if not run.logs] + [each.teacher for each in logs if each.teacher]
-        )
+        if teachers := [each.teacher for each in logs if each.teacher]:
+            self.complete(teachers)
         self.prepare(logs)
         self._learn_all(runs)
 
@@ -57,7 +56,7 @@ class Workbench:
             return
         from timeloom.pipeline.spark import prepare, spark_session
 
-        with spark_session():
+        with spark_session(brief=True):
             for each in absent:
                 timeline = self._path(each, "timeline")
                 collect(

@@ -19,7 +19,7 @@ class DiscreteCQLSettings(DQNSettings):
 
 
 class ContinuousCQLSettings(SACSettings):
-    cql_weight: NonNegativeFloat = 0.3
+    cql_weight: NonNegativeFloat = 0.1
     """Of the penalty, against a TD loss in scaled rewards."""
     cql_samples: PositiveInt = 4
     """Actions drawn uniformly, and again from the policy, to estimate the logsumexp."""
@@ -44,6 +44,7 @@ class DiscreteCQL(DQN):
 class ContinuousCQL(SAC):
     settings_class = ContinuousCQLSettings
     settings: ContinuousCQLSettings
+    defaults = SAC.defaults | {"steps": 3_000, "batch_size": 128, "target_rate": 0.05, "learning_rate": 2e-3}
 
     def critic_loss(self, batch: Batch, logged: Tensor) -> Tensor:
         with torch.no_grad():

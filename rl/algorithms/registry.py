@@ -32,7 +32,7 @@ ALGORITHMS: dict[str, dict[ActionKind, str]] = {
 OFFLINE_DEFAULTS: dict[ActionKind, str] = {
     "discrete": "cql",
     "parametric": "parametric_dqn",
-    "continuous": "iql",
+    "continuous": "cql",
 }
 ONLINE_DEFAULTS: dict[ActionKind, str] = {
     "discrete": "dqn",

@@ -32,6 +32,7 @@ class Network(nn.Module):
         super().__init__()
         self.preprocessor = Preprocessor(task.features)
         self.convolutions = Convolutions(task.image_shape, settings) if task.image_shape else None
+        self.gain = None if self.convolutions or settings.module else nn.Buffer(torch.ones(()))
         inputs = (self.convolutions or self.preprocessor).width
         if with_action:
             inputs += Preprocessor(task.actions.features).width
@@ -43,11 +44,24 @@ class Network(nn.Module):
         else:
             self.body = mlp(inputs, settings.hidden, outputs, settings)
 
+    @torch.no_grad()
+    def calibrate(self, state: Tensor) -> None:
+        """Amplify sparse inputs, such as one-hot ones, to the size that the first weights assume.
+
+        Otherwise all states look alike to the network, and what it learns about one moves all the others.
+        The gain is a power of two, so that dense inputs get exactly 1 whichever rows are seen.
+        """
+        if self.gain is not None:
+            size = self.preprocessor.embed(state).square().sum(-1).mean().clamp(min=1)
+            self.gain.copy_((self.preprocessor.width / size).sqrt().log2().floor().exp2().clamp(min=1))
+
     def forward(self, state: Tensor, action: Tensor | None = None) -> Tensor:
         """[rows, outputs]; for `action` of [rows, candidates, features], [rows, candidates, outputs]."""
         inputs = self.preprocessor.embed(state)
         if self.convolutions:
             inputs = self.convolutions(inputs)
+        elif self.gain is not None:
+            inputs = inputs * self.gain
         outputs: Tensor
         if action is None or action.dim() == 2:
             outputs = self.body(inputs if action is None else torch.cat([inputs, action], dim=-1))

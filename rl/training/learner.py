@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from timeloom.pipeline.errors import UsageError, did_you_mean
 from timeloom.rl.batch import Batch
 from timeloom.rl.model import Model
+from timeloom.rl.networks.network import Network
 from timeloom.rl.training.graphs import Graphed
 from timeloom.rl.training.optimizers import Descent
 
@@ -50,6 +51,10 @@ class Learner:
 
     def update(self, batches: Sequence[Batch]) -> None:
         """One step on the mean gradient of `batches`. All losses see the weights as they were before it."""
+        if self.step == 0 and not self.model.settings.warm_start:
+            for module in self.model.networks.modules():
+                if isinstance(module, Network):
+                    module.calibrate(batches[0].state)
         self.step += 1
         for name in self._descend[self.step % self.model.algorithm.delay == 0](batches):
             self._counts[name] += len(batches)

@@ -229,6 +229,13 @@ def test_id_lists_are_embedded(make_dataset, tmp_path):
     assert learns_the_right_action(dataset, tmp_path, [[0, 2, 1], [0, 1, 3]], [0, 1])
 
 
+@pytest.mark.parametrize(("state", "gain"), [(np.eye(20), 4), (np.ones((20, 20)), 1), (np.zeros((20, 3)), 1)])
+def test_sparse_inputs_are_amplified_and_the_model_keeps_the_gain(state, gain, make_dataset, tmp_path):
+    train(make_dataset({"state": state, "action": np.arange(20) % 2, "reward": np.ones(20)}), tmp_path, **SMALL)
+    networks = load_model(tmp_path).model.networks
+    assert networks["q"].gain == networks["target_q"].gain == gain
+
+
 def test_a_users_own_module(make_dataset, tmp_path):
     dataset = make_dataset({"state": np.eye(2), "action": [1, 0], "reward": [0.0, 0]})
     own = {"module": "torch.nn:Linear", "arguments": {"bias": False}}
