@@ -129,7 +129,8 @@ def random_log_marks() -> Iterator[Mark]:
         ("iql", pendulum),
         ("td3_bc", pendulum),
     ):
-        runs = [offline(logs, algorithm=algorithm, steps=2_000) for logs in each]
+        chosen = {} if algorithm == "cql" else {"algorithm": algorithm, "steps": 3_000}  # cql is the default.
+        runs = [offline(logs, **chosen) for logs in each]
 
         def three_errors_above(bench: Workbench, returns: list[float], each: list[Logs] = each) -> float:
             return bench.logged_return(each[0]) + 3 * statistics.stdev(returns) / len(returns) ** 0.5

@@ -68,6 +68,8 @@ class RunConfig(Settings):
             raise ValueError("`collect` already writes a timeline, so leave out the section `timeline`")
         if self.rollout and not (self.rollout.env or self.collect):
             raise ValueError("`rollout` needs an `env`")
+        if self.publish and self.publish.guardrails and self.evaluate.guardrails:
+            raise ValueError("give the `guardrails` once, under `publish` or under `evaluate`")
         return self
 
     def stage(self, name: str) -> dict[str, Any]:
@@ -75,6 +77,8 @@ class RunConfig(Settings):
         section = getattr(self, name)
         own = section if isinstance(section, dict) else section.model_dump(mode="json", exclude_unset=True)
         spark = {"master": self.master, "conf": self.conf} if name in ("timeline", "prepare") else {}
+        if name == "evaluate" and self.publish and self.publish.guardrails:  # So that the report shows them.
+            own |= self.publish.model_dump(mode="json", exclude_unset=True, include={"guardrails"})
         return merged({"seed": self.seed}, spark, {"keep": "best"} if name == "train" else {}, own)
 
 

@@ -42,7 +42,7 @@ def run(
     if chosen.rollout:
         results["rollout"] = _rollout(chosen, model, results["evaluate"])
     if chosen.publish:
-        gate = {"require": report.url, "overwrite": True}
+        gate = {"require": report.url, "guardrails": {}, "overwrite": True}  # The report has the guardrails.
         try:
             results["publish"] = rl.export(model.url, **chosen.publish.model_dump(exclude_unset=True) | gate)
         except rl.RefusedError as error:

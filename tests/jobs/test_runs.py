@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from timeloom.jobs import run
+from timeloom.jobs.run_config import load_config
 from timeloom.jobs.run_ledger import fingerprint
 from timeloom.pipeline import UsageError
 
@@ -65,6 +66,14 @@ def test_a_wrong_config_stops_before_any_stage(config, message, tmp_path):
     with pytest.raises(UsageError, match=message):
         run(config, tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+def test_the_guardrails_of_publishing_go_into_the_report():
+    limits = {"guardrails": {"cost": {"max_rise": "1%"}}}
+    config = {"input": "a", "publish": {"output": "p.onnx", **limits}}
+    assert load_config(config, {}).stage("evaluate") == {"seed": 0, **limits}
+    with pytest.raises(UsageError, match="give the `guardrails` once"):
+        load_config(config, {"evaluate": limits})
 
 
 def test_a_fingerprint_follows_content_and_admits_ignorance(tmp_path):

@@ -231,7 +231,9 @@ def test_id_lists_are_embedded(make_dataset, tmp_path):
 
 @pytest.mark.parametrize(("state", "gain"), [(np.eye(20), 4), (np.ones((20, 20)), 1), (np.zeros((20, 3)), 1)])
 def test_sparse_inputs_are_amplified_and_the_model_keeps_the_gain(state, gain, make_dataset, tmp_path):
-    train(make_dataset({"state": state, "action": np.arange(20) % 2, "reward": np.ones(20)}), tmp_path, **SMALL)
+    train(
+        make_dataset({"state": state, "action": np.arange(20) % 2, "reward": np.ones(20)}), tmp_path, **SMALL
+    )
     networks = load_model(tmp_path).model.networks
     assert networks["q"].gain == networks["target_q"].gain == gain
 

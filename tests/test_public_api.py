@@ -1,0 +1,75 @@
+"""What is promised to users' programs. A name or an argument may be added here, and never taken away."""
+
+import importlib
+import inspect
+
+import pytest
+
+
+def public(package):
+    module = importlib.import_module(package)
+    return {name: getattr(module, name) for name in module.__all__}
+
+
+def arguments(thing):
+    if isinstance(thing, type) and issubclass(thing, Exception):
+        return ""
+    words = []
+    for each in inspect.signature(thing).parameters.values():
+        mark = {each.VAR_KEYWORD: "**", each.KEYWORD_ONLY: "*"}.get(each.kind, "")
+        words.append(mark + each.name + ("" if each.default is each.empty else "="))
+    return " ".join(words)
+
+
+# "*" marks a keyword-only argument, and "=" one with a default.
+PROMISED = {
+    "timeloom.pipeline": {
+        "DataError": "",
+        "IdLists": "offsets ids scores=",
+        "PrioritizedReplayBuffer": "capacity= **settings",
+        "ReplayBuffer": "capacity= **settings",
+        "TimeloomError": "",
+        "UsageError": "",
+        "buffer_inserter": "buffer observation_space",
+        "collect": "env rows output= *policy= *overwrite= *to= *spark= **settings",
+        "describe_features": "source",
+        "export_minari": "timeline dataset_id *overwrite= **settings",
+        "fill_buffer": "env rows buffer= *policy= **settings",
+        "import_minari": "dataset output *overwrite= **settings",
+        "load_buffer": "source",
+        "rollout": "env policy **settings",
+        "save_buffer": "buffer output *overwrite=",
+        "write_reagent_file": "source output *overwrite= **settings",
+    },
+    "timeloom.pipeline.spark": {
+        "bad_rows": "log **settings",
+        "build_timeline": "log **settings",
+        "prepare": "source output *spark= *overwrite= **settings",
+        "spark_session": "master= conf= *hive= *brief= *session=",
+        "timeline": "source output *spark= *overwrite= **settings",
+        "to_spark": "table spark=",
+        "validate": "source *spark= **settings",
+    },
+    "timeloom.rl": {
+        "Decision": "action probability log_row",
+        "Policy": "saved",
+        "Predictor": "file *seed=",
+        "RefusedError": "",
+        "evaluate": "data model output= *overwrite= **settings",
+        "evaluate_scores": "scores output= *overwrite= **settings",
+        "export": "model output *overwrite= **settings",
+        "load_policy": "model **exploration",
+        "train": "data output *overwrite= *resume= *on_metrics= **settings",
+        "train_online": "env output *overwrite= *resume= *on_metrics= **settings",
+    },
+    "timeloom.jobs": {
+        "predict": "model source output *spark= *overwrite= **settings",
+        "run": "config output *overwrite= **settings",
+        "study": "config output *spark= *overwrite= **settings",
+    },
+}
+
+
+@pytest.mark.parametrize("package", PROMISED)
+def test_the_public_names_and_their_arguments(package):
+    assert {name: arguments(thing) for name, thing in public(package).items()} == PROMISED[package]
