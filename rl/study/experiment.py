@@ -97,7 +97,7 @@ def set_up(settings: Conditions) -> Experiment:
     with find_recipe(env, env_args).build() as built:
         core = built.unwrapped
     ours = core if isinstance(core, DomainEnv) and name.startswith(_DOMAIN_PREFIX) else None
-    domain, pixels, shape = ours and ours.domain, bool(ours and ours.pixels), shown.observation_shape
+    domain, pixels, shape = ours.domain if ours else None, bool(ours and ours.pixels), shown.observation_shape
     if pixels:
         env_args["pixels"] = False
         with Simulator(env, env_args=env_args) as simulator:

@@ -86,7 +86,8 @@ class Log:
         ).items():
             column = np.full((count * self.horizon, *own[name].shape[1:]), filler, own[name].dtype)
             column[real], own[name] = own[name], column
-        return Log(**own | {"step": np.tile(np.arange(self.horizon), count)})
+        own["step"] = np.tile(np.arange(self.horizon), count)
+        return Log(**own)
 
     def apart_by_step(self) -> "Log":
         """The same observation at two steps becomes two states. They have no frames."""

@@ -33,8 +33,9 @@ class _Problem:
     data: Transitions
     """Shuffled, as the rows of a dataset are."""
     pieces: tuple[Tensor, ...]
-    """Its rows in the log's order."""
-    body: Body
+    """One of its rows for each state and step that the log shows."""
+    spread: Tensor
+    """[rows] For each row of the log, its like among those."""
     arguments: dict[str, Any]
     """What every fit takes."""
 
@@ -44,16 +45,13 @@ def q_values(log: Log, method: Method, fit: FitSettings, seed: int) -> Floats:
     with _problem(log, fit, seed) as problem:
         data, clock = problem.data, log.episodes.clock
         # A linear model cannot hold a state's value at every step, so it learns only those that were logged.
-        given = problem.arguments | {
-            "body": problem.body,
-            "pool_steps": fit.pool_steps and fit.model != "linear",
-        }
+        given = dict(problem.arguments, pool_steps=fit.pool_steps and fit.model != "linear")
         if method == "fqe":
             predict = fit_values(data, clock, **given).predict
         else:
             predict = Q_MODELS[method](data, clock, trace_decay=fit.lambda_, **given).predict
         values = [predict(None, data.now[rows], clock.end - data.elapsed[rows]) for rows in problem.pieces]
-    return torch.cat(values)[..., 0].double().numpy()
+    return torch.cat(values)[problem.spread, :, 0].double().numpy()
 
 
 def propensities(log: Log, fit: FitSettings, seed: int) -> Floats:
@@ -61,7 +59,7 @@ def propensities(log: Log, fit: FitSettings, seed: int) -> Floats:
     with _problem(log, fit, seed) as problem:
         network = fit_behaviour(problem.data, **problem.arguments)
         found = torch.cat([logger_probabilities(network, problem.data.now[rows]) for rows in problem.pieces])
-    chances = found.double().numpy() + _LEAST_PROPENSITY
+    chances = found[problem.spread].double().numpy() + _LEAST_PROPENSITY
     return np.asarray(chances / chances.sum(1, keepdims=True))
 
 
@@ -78,7 +76,7 @@ def occupancy_ratios(log: Log, fit: FitSettings, seed: int) -> Floats:
         assert data.ratio is not None
         ratio, step = data.ratio.float(), data.elapsed.float()
         one_choice = replace(data.now, policy=data.now.policy[:, :1])
-        network = Ensemble(one_choice, 1, 1, fit.width, generator, problem.body)
+        network = Ensemble(one_choice, 1, 1, fit.width, generator, problem.arguments["body"])
 
         def log_weights(where: Situations, rows: Tensor, later: int) -> Tensor:
             time = (step[rows] + later) / log.horizon
@@ -96,7 +94,7 @@ def occupancy_ratios(log: Log, fit: FitSettings, seed: int) -> Floats:
             pass
         with torch.no_grad():
             found = torch.cat([log_weights(data.now, rows, 0).exp().mean(0) for rows in problem.pieces])
-    ratios = found.double().numpy()
+    ratios = found[problem.spread].double().numpy()
     return np.asarray(ratios / (np.bincount(log.step, ratios) / np.bincount(log.step))[log.step])
 
 
@@ -127,14 +125,16 @@ def _problem(log: Log, fit: FitSettings, seed: int) -> Iterator[_Problem]:
         ratio=column(log.ratio),
         logger=column(log.logger),
     )
-    image = (
-        (table.shape[1] // math.prod(frames.shape[2:]), *frames.shape[2:]) if fit.model == "conv" else None
-    )
-    body = Body(0 if fit.model == "linear" else 2, image)
+    body = Body(0 if fit.model == "linear" else 2)
+    if fit.model == "conv":
+        channels, height, width = frames.shape[1:]
+        body = replace(body, image=(channels * log.states.stacks.shape[1], height, width))
     steps = fit.epochs * math.ceil(rows / BATCH_SIZE) if fit.epochs else _USUAL_STEPS
-    arguments = {"steps": steps, "width": fit.width, "seed": seed, "advance": lambda _: None}
+    arguments = {"steps": steps, "width": fit.width, "body": body, "seed": seed, "advance": lambda _: None}
+    _, example, spread = np.unique(log.state * log.horizon + log.step, return_index=True, return_inverse=True)
+    pieces = torch.split(torch.from_numpy(place[example]), _ROWS_AT_ONCE)
     with isolated_torch(seed, 1, torch.device("cpu")):
-        yield _Problem(data, torch.from_numpy(place).split(_ROWS_AT_ONCE), body, arguments)
+        yield _Problem(data, pieces, torch.from_numpy(spread), arguments)
 
 
 def _inputs(log: Log) -> Tensor:

@@ -22,6 +22,8 @@ from timeloom.rl.study.truth import true_value
 
 MAX_LOG_VALUES = 10**8
 """Episodes times horizon times actions."""
+MAX_NETWORK_INPUTS = 5 * 10**8
+"""Episodes times horizon times features."""
 
 _PROBE_EPISODES, _PROBE_STEPS = 8, 8
 _WORLD = {"env", "env_args", "gamma", "frame_skip", "last_reward_only"}
@@ -76,7 +78,7 @@ def _checked(cell: Cell) -> Experiment:
         probe = draw_log(
             replace(experiment, horizon=min(experiment.horizon, _PROBE_STEPS)), _PROBE_EPISODES, [0]
         )
-        _check_size(experiment, probe.actions)
+        _check_size(experiment, probe.actions, "actions", MAX_LOG_VALUES)
         settings = _with_models(experiment, probe)
     except TimeloomError as error:
         raise type(error)(where + str(error)) from error
@@ -92,12 +94,12 @@ def _check_plain(settings: Conditions) -> None:
         raise UsageError("env_args and absorbing_state must be plain data, as in YAML") from None
 
 
-def _check_size(experiment: Experiment, actions: int) -> None:
+def _check_size(experiment: Experiment, width: int, unit: str, limit: int) -> None:
     episodes, horizon = experiment.settings.episodes, experiment.horizon
-    if episodes * horizon * actions > MAX_LOG_VALUES:
+    if episodes * horizon * width > limit:
         raise UsageError(
-            f"a log of {episodes:,} episodes, {horizon:,} steps and {actions:,} actions is too large: "
-            f"their product may be at most {MAX_LOG_VALUES:,}"
+            f"a log of {episodes:,} episodes, {horizon:,} steps and {width:,} {unit} is too large: "
+            f"their product may be at most {limit:,}"
         )
 
 
@@ -118,6 +120,9 @@ def _with_models(experiment: Experiment, probe: Log) -> Conditions:
     for user, model in (
         used | {"estimate_propensities": settings.estimate_propensities and settings.model}
     ).items():
+        if model and model != "tabular":
+            features = frames[0].size * settings.frame_stack
+            _check_size(experiment, features, "features for a network", MAX_NETWORK_INPUTS)
         if model == "conv" and not is_image:
             raise UsageError(f"{user} has the model conv, which needs images. Set images, or use mlp.")
         if model == "tabular" and not can_be_counted:

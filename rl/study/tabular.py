@@ -123,7 +123,7 @@ def occupancy_ratios(log: Log) -> Floats:
     present, visits = np.bincount(log.state, log.step == 0, size), np.zeros(size)
     for step in range(log.horizon):
         present = present * (leaving > 0)
-        present /= present.sum() or 1
+        present = present / (present.sum() or 1)
         visits += log.gamma**step * present
         present = moves @ present
     logged = np.bincount(log.state, log.episodes.discount * log.ratio, size)
@@ -192,7 +192,8 @@ def _cells(log: Log) -> Ints:
 def _sums(log: Log, values: Floats | float) -> Floats:
     """[rows] to [states, actions]."""
     weights = np.broadcast_to(values, log.step.shape)
-    return np.bincount(_cells(log), weights, _size(log) * log.actions).reshape(-1, log.actions)
+    sums = np.bincount(_cells(log), weights, _size(log) * log.actions)
+    return np.asarray(sums, np.float64).reshape(-1, log.actions)
 
 
 def _by_state(log: Log, weights: Floats | float, state: Ints | None = None) -> csr_array:

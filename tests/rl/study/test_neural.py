@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+from timeloom.pipeline import rollout
+from timeloom.rl import load_policy, train_online
 from timeloom.rl.study import neural
 from timeloom.rl.study.logs import draw_log
 from timeloom.rl.study.settings import METHODS
@@ -47,3 +49,11 @@ def test_every_method_runs_on_the_pixel_car(estimates):
     )
     assert len(found) == 35
     assert found["fqe.wdr"] == pytest.approx(-2.9, abs=0.5)
+
+
+def test_a_trained_model_is_a_policy(estimates, tmp_path):
+    env, quick = "timeloom/Graph-v0", {"steps": 60, "learning_rate": 0.03, "network": {"hidden": [16]}}
+    train_online(env, tmp_path, online={"prefill": 200}, **quick)
+    played = rollout(env, load_policy(tmp_path), episodes=2, gamma=0.98)["mean_discounted_return"]
+    truth, found = estimates(target={"model": str(tmp_path)}, methods=["fqe"])
+    assert (truth, found["fqe.dm"]) == pytest.approx((played, played))

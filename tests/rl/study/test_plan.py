@@ -63,6 +63,7 @@ def test_a_target_without_support_gets_a_warning(plans, caplog):
         ({"grid": ["gamma"]}, "grid must map"),
         ({"episodes": [8, 16], "seeds": 60_000}, "100,000 runs"),
         ({"episodes": 10**7, "horizon": 100}, "too large"),
+        ({"episodes": 10**5, "horizon": 100, "fqe": {"model": "mlp"}}, "200 features for a network"),
     ],
 )
 def test_a_wrong_config_is_named_before_anything_runs(plans, settings, message):
