@@ -45,7 +45,7 @@ def q_values(log: Log, method: Method, fit: FitSettings, seed: int) -> Floats:
     with _problem(log, fit, seed) as problem:
         data, clock = problem.data, log.episodes.clock
         # A linear model cannot hold a state's value at every step, so it learns only those that were logged.
-        given = dict(problem.arguments, pool_steps=fit.pool_steps and fit.model != "linear")
+        given: dict[str, Any] = dict(problem.arguments, pool_steps=fit.pool_steps and fit.model != "linear")
         if method == "fqe":
             predict = fit_values(data, clock, **given).predict
         else:
