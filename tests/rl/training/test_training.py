@@ -47,6 +47,7 @@ def test_a_killed_run_resumes_to_the_same_weights(data, tmp_path):
 
 def test_ctrl_c_saves_and_leaves_the_earlier_model_whole(data, tmp_path):
     earlier = train(data, tmp_path / "model", **SMALL | {"seed": 1})["model_id"]
+    handler = signal.getsignal(signal.SIGINT)
 
     def interrupt(metrics):
         if metrics["step"] == 5:
@@ -54,7 +55,7 @@ def test_ctrl_c_saves_and_leaves_the_earlier_model_whole(data, tmp_path):
 
     with pytest.raises(KeyboardInterrupt, match="stopped at step 6"):
         train(data, tmp_path / "model", overwrite=True, on_metrics=interrupt, log_every=5, **SMALL)
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is handler
     assert load_policy(tmp_path / "model").model_id == earlier
     resumed = train(data, tmp_path / "model", resume=True)
     assert resumed["model_id"] == train(data, tmp_path / "straight", **SMALL)["model_id"]
