@@ -42,15 +42,22 @@ class Chains:
         """[chains] to [rows]."""
         return values.repeat_interleave(self.lengths)
 
-    def sample(self, rows: int, generator: torch.Generator) -> "Chains":
-        """Random whole chains, of about this many rows in all."""
+    def total(self, values: Tensor) -> Tensor:
+        """[rows] to [chains]."""
+        return torch.segment_reduce(values, "sum", lengths=self.lengths)
+
+    def sample(self, rows: int, mass: Tensor, generator: torch.Generator) -> tuple["Chains", Tensor]:
+        """Whole chains drawn by their `mass`, about this many rows in all; and row weights that undo that."""
         if len(self.rows) <= rows:
-            return self
-        count = max(1, rows * len(self.lengths) // len(self.rows))
-        chosen = torch.randint(len(self.lengths), (count,), generator=generator)
+            return self, torch.ones(len(self.rows))
+        cumulative = mass.cumsum(0)
+        count = max(1, int(rows * cumulative[-1] / (mass * self.lengths).sum()))
+        drawn = torch.rand(count, dtype=torch.float64, generator=generator)
+        chosen = torch.searchsorted(cumulative, drawn * cumulative[-1])
         taken = Chains(self.rows, self.lengths[chosen])
         shift = taken.spread(self.first[chosen] - taken.first)
-        return Chains(self.rows[torch.arange(len(shift)) + shift], taken.lengths)
+        found = Chains(self.rows[torch.arange(len(shift)) + shift], taken.lengths)
+        return found, taken.spread(1 / mass[chosen])
 
 
 def successors(episode: Ints, ordinal: Ints, has_next: Bools) -> Tensor:

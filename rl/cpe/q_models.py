@@ -71,25 +71,31 @@ def fit_returns(
     draw_left = time_sampler(data, clock, reach, generator, pool_steps)
     trace, weights = _trace(method, data, trace_decay), _weights(method, data, clock, chains)
     loss = partial(_variance, data) if method == "mrdr" else _cross_entropy
+    # Weights and targets have heavy tails. Drawing the heavy ones more often, at less weight each, leaves the
+    # loss as it is and takes most of the noise out of its gradient.
+    mass = (chains.total(weights[chains.rows]) / chains.lengths).nan_to_num(0).clamp(1e-100, 1e100)
 
     def losses() -> Iterator[Tensor]:
         while True:
-            some = chains.sample(_ROUND_ROWS, generator)
+            some, correction = chains.sample(_ROUND_ROWS, mass, generator)
             # Each chain moves in time as a whole, by what is drawn for one of its rows.
             pivot = some.rows[
                 some.first + (torch.rand(len(some.lengths), generator=generator) * some.lengths).long()
             ]
             left = some.spread(draw_left(pivot) + data.elapsed[pivot]) - data.elapsed[some.rows]
             found = _targets(model, data, some, left, trace, is_corrected=method in ("q_reg", "mrdr"))
-            cumulative = (by_member[:, found.rows] * weights[found.rows] * found.weights).cumsum(1)
+            lowest, span = model.bounds(found.left)
+            shares = ((found.targets - lowest) / span).clamp(-_LARGEST_SHARE, _LARGEST_SHARE).float()
+            heft = (2 * shares - 1).abs().amax(-1).clamp(min=1)
+            chances = by_member[:, found.rows] * weights[found.rows] * found.weights * correction
+            cumulative = (chances * heft).cumsum(1)
             is_useful = float(cumulative[0, -1] > 0)
             for batch in draw_batches(cumulative, _ROUND_STEPS, generator):
-                rows, ticks = found.rows[batch], found.left[batch]
-                lowest, span = model.bounds(ticks)
-                targets = found.targets.gather(1, batch[..., None].expand(-1, -1, span.shape[-1]))
-                where = model.inputs(data.now[rows], ticks)
-                shares = ((targets - lowest) / span).clamp(-_LARGEST_SHARE, _LARGEST_SHARE).float()
-                yield is_useful * loss(_Batch(rows, where, model.logits(where), shares, lowest / span))
+                rows = found.rows[batch]
+                where = model.inputs(data.now[rows], found.left[batch])
+                own = shares.gather(1, batch[..., None].expand(-1, -1, span.shape[-1]))
+                each = loss(_Batch(rows, where, model.logits(where), own, (lowest / span)[batch]))
+                yield is_useful * (each / heft.gather(1, batch)[..., None]).mean()
 
     return settle(model, data, minimise(model.network, losses(), steps), steps, advance, reach)
 
@@ -167,7 +173,7 @@ class _Batch:
 def _cross_entropy(batch: _Batch) -> Tensor:
     """Least where the value is the mean of its targets, as a squared error is."""
     logits = batch.where.at_logged(batch.logits)
-    return (softplus(logits) - batch.shares * logits).mean()
+    return softplus(logits) - batch.shares * logits
 
 
 def _variance(data: Transitions, batch: _Batch) -> Tensor:
@@ -178,4 +184,4 @@ def _variance(data: Transitions, batch: _Batch) -> Tensor:
     taken = one_hot(where.logged, logger.shape[-2])[..., None]
     z = (where.policy[..., None] * values - taken * returns[..., None, :]) * (logger > 0)
     spread = (z.square() / logger.clamp(min=1e-8)).sum(-2)
-    return (spread - (1 - _MRDR_ANCHOR) * z.sum(-2).square()).mean()
+    return spread - (1 - _MRDR_ANCHOR) * z.sum(-2).square()
