@@ -100,7 +100,7 @@ class Predictor:
             inputs["allowed"] = self._everything
         else:
             try:
-                if isinstance(allowed, str | bytes | Mapping):
+                if type(allowed) is not list and not _is_collection(allowed):
                     raise TypeError
                 inputs["allowed"], names = self._mask(*allowed)
             except TypeError:
@@ -133,7 +133,7 @@ class Predictor:
     def _choose_candidate(
         self, inputs: Arrays, ids: Ids | None, candidates: Iterable[Features], row: dict[str, Any]
     ) -> Features:
-        if isinstance(candidates, str | Mapping) or not isinstance(candidates, Iterable):
+        if type(candidates) is not list and not _is_collection(candidates):
             raise DataError(f"candidates must be a list of feature dicts, not {candidates!r:.80}")
         if not (candidates := list(candidates)):
             raise DataError("no action is allowed: `candidates` is empty")
@@ -141,13 +141,13 @@ class Predictor:
         if lists:
             raise DataError("the features of a candidate are numbers or text, not lists")
         vectors = inputs["candidates"] = np.frombuffer(content, np.float32).reshape(1, len(logged), -1)
-        inputs["allowed"] = np.ones((1, len(logged)), np.bool_)
+        inputs["allowed"], positions = _all_of(len(logged))
         chances, at = self._draw(inputs, ids)
         # A candidate that is listed twice is one action, with both probabilities.
         same = (vectors[0] == vectors[0, at]).all(axis=1).tolist()
         row["action"], row["possible_actions"] = logged[at], logged
         row["action_probability"] = min(sum(compress(chances, same)), 1.0)
-        row["action_probabilities"] = dict(zip(_positions(len(logged)), chances, strict=True))
+        row["action_probabilities"] = dict(zip(positions, chances, strict=True))
         return candidates[at]
 
     def _choose_values(self, inputs: Arrays, ids: Ids | None, row: dict[str, Any]) -> dict[str, float]:
@@ -167,8 +167,13 @@ class Predictor:
 
 
 @lru_cache(64)
-def _positions(count: int) -> list[str]:
-    return list(map(str, range(count)))
+def _all_of(count: int) -> tuple[NDArray[np.bool_], list[str]]:
+    """The mask that allows so many candidates, and their names in a log."""
+    return np.ones((1, count), np.bool_), list(map(str, range(count)))
+
+
+def _is_collection(given: object) -> bool:
+    return isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping)
 
 
 def _warn_of_action(name: str) -> None:
