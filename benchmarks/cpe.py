@@ -1,6 +1,6 @@
 """The verdict of `evaluate` against rollouts, beside those of plain FQE and of WDR alone.
 
-Usage: python benchmarks/cpe.py [--json] [--task NAME ...] [--seed N] [--work DIR]
+Usage: python benchmarks/cpe.py [--json] [--task NAME ...] [--seed N] [--processes N] [--work DIR]
 
 With --work it resumes where it was stopped. Empty that folder after changing the code.
 """
@@ -9,11 +9,13 @@ import argparse
 import json
 import logging
 import math
+import os
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
-from functools import cache
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache, partial
+from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
@@ -84,13 +86,16 @@ def run_case(bench: Bench, log: str, policy: str) -> dict:
     return case | {"cpu_seconds": time.process_time() - started}
 
 
-def run_task(bench: Bench) -> Iterator[dict]:
+def run_task(bench: Bench) -> list[dict]:
+    torch.set_num_threads(1)
+    progress_log.setLevel(logging.ERROR)
+    cases = []
     for log, policies in CASES.items():
         for policy in policies:
             file = bench.work / "cases" / f"{bench.seed}-{bench.name}-{log}-{policy}.json"
-            case = remembered(file, lambda log=log, policy=policy: run_case(bench, log, policy))
-            print(f"{bench.name} {log} {policy}: {case['timeloom']['verdict']}", file=sys.stderr)
-            yield case
+            cases.append(remembered(file, partial(run_case, bench, log, policy)))
+            print(f"{bench.name} {log} {policy}: {cases[-1]['timeloom']['verdict']}", file=sys.stderr)
+    return cases
 
 
 def grade(case: dict, method: str, value_range: float) -> dict[str, bool | None]:
@@ -153,12 +158,14 @@ def main() -> None:
     parser.add_argument("--task", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--work", type=Path)
+    parser.add_argument("--processes", type=int, default=os.cpu_count())
     chosen = parser.parse_args()
-    torch.set_num_threads(1)
-    progress_log.setLevel(logging.ERROR)
-    with tempfile.TemporaryDirectory() as scratch:
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        ProcessPoolExecutor(chosen.processes, mp_context=get_context("spawn")) as pool,
+    ):
         benches = (Bench(name, chosen.work or Path(scratch), chosen.seed) for name in chosen.task)
-        summary = summarise([case for bench in benches for case in run_task(bench)])
+        summary = summarise([case for cases in pool.map(run_task, benches) for case in cases])
     print(json.dumps(summary)) if chosen.json else show(summary)
     sys.exit(not summary["passed"])
 
