@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from timeloom.rl.cpe.reliability import MODELS
 from timeloom.rl.report.markup import Html, note, number, tag
 from timeloom.rl.report.page import page
 
@@ -17,6 +18,10 @@ _VERDICTS = {
     "worse": ("The new policy is worse than {}.", "bad"),
     "inconclusive": ("This log cannot tell whether the new policy is better than {}.", "unsure"),
 }
+_BY_A_MODEL = (
+    "The log cannot be weighted to stand for the new policy, so its value comes from a fitted model. "
+    "That assumes that the features hold all that the logger acted on, and all that decides the next step."
+)
 
 
 def report_html(
@@ -55,6 +60,7 @@ def _verdict(report: Report) -> Html:
         tag("p", first, class_="lead"),
         _tiles(report),
         tag("ul", *(tag("li", reason) for reason in others)) if others else None,
+        note(_BY_A_MODEL) if report.headline and report.headline.estimator in MODELS else None,
         _scope(report),
         class_="unsure" if warnings and tone == "good" else tone,
     )

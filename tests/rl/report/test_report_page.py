@@ -160,3 +160,13 @@ def test_a_report_without_a_headline_quotes_no_figure(show, trained, tmp_path):
     assert page.inner_text("h1").endswith("better than the baseline model.")
     assert page.locator(".tiles strong").all_inner_texts()[1:] == ["Unknown"] * 3
     assert page.locator("tr:has-text('chosen') td").all_inner_texts() == [IMAGE, "a1", "0.5", "chosen"]
+
+
+@pytest.mark.parametrize(("estimator", "is_a_model"), [("wdr", False), ("dm", True), ("model_based", True)])
+def test_a_verdict_that_rests_on_a_model_says_so(tmp_path, estimator, is_a_model):
+    report = Report.model_validate_json((scored(tmp_path / "r", [3, 1], 0.9) / "report.json").read_text())
+    headline = report.headline.model_copy(update={"estimator": estimator})
+
+    header, _ = report_html(report.model_copy(update={"headline": headline})).split(b"</header>")
+
+    assert (b"comes from a fitted model" in header) == is_a_model
