@@ -81,12 +81,20 @@ class ReplayBuffer:
 
     def append(self, **row: Any) -> int:
         """`add` for a single row. A dictionary of id lists or of {id: score} becomes fields `name.key`."""
+        if "terminal" not in row:
+            raise UsageError("a row of a replay buffer needs terminal")
         fields: dict[str, Any] = {}
         for name, value in row.items():
-            if isinstance(value, Mapping):
-                fields |= {f"{name}.{key}": IdLists.of_one(entry) for key, entry in value.items()}
-            else:
-                fields[name] = np.asarray(value)[None]
+            try:
+                if isinstance(value, Mapping):
+                    fields |= {f"{name}.{key}": IdLists.of_one(entry) for key, entry in value.items()}
+                else:
+                    fields[name] = np.asarray(value)[None]
+            except (TypeError, ValueError):
+                raise UsageError(
+                    f'"{name}" must be an array of numbers, or a dictionary of id lists or of {{id: score}} '
+                    "maps. For a Dict observation, use buffer_inserter."
+                ) from None
         return int(self.add(**fields)[0])
 
     def indices(self) -> Slots:

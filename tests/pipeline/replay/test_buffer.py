@@ -101,3 +101,16 @@ def test_wrong_use_is_named():
         buffer.sample(1)
     with pytest.raises(UsageError, match="not whole transitions"):
         buffer.transitions([0])
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"state": [0.0]}, "needs terminal"),
+        ({"state": {"speed": 1.5}, "terminal": True}, '"state" must be an array.*buffer_inserter'),
+        ({"state": [[1], [1, 2]], "terminal": True}, '"state" must be an array'),
+    ],
+)
+def test_append_names_what_it_cannot_store(row, message):
+    with pytest.raises(UsageError, match=message):
+        ReplayBuffer(10).append(action=0, reward=0, **row)
