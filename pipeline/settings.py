@@ -1,13 +1,35 @@
 """Strict typed settings. Keyword arguments, flags, `--set` and YAML all pass through `parse_settings`."""
 
+import re
 from collections.abc import Iterator, Mapping
+from datetime import date
 from typing import Annotated, Any, TypeVar, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
 from pydantic_core import ErrorDetails
 
 from timeloom.pipeline.errors import UsageError, did_you_mean
 
+
+def _as_day(value: Any) -> str:
+    text = str(value)
+    try:
+        if re.fullmatch(r"\d{4}-\d\d-\d\d|\d{8}", text):
+            return date.fromisoformat(text).isoformat()
+    except ValueError:
+        pass
+    raise ValueError("it must be a date such as 2026-01-31")
+
+
+Day = Annotated[str, BeforeValidator(_as_day)]
 Seed = Annotated[int, Field(ge=0, lt=2**31)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 

@@ -1,12 +1,11 @@
 """What a user chooses about collection and rollouts."""
 
-import datetime
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, model_validator
 
 from timeloom.pipeline.replay.settings import Window
-from timeloom.pipeline.settings import Fraction, Seed, Settings
+from timeloom.pipeline.settings import Day, Fraction, Seed, Settings
 
 MAX_COPIES = 65_536
 
@@ -37,13 +36,8 @@ class TableSettings(Settings):
     """How actions are written. By default `discrete` or `continuous`, as the action space is."""
     multi_steps: Window | None = None
     """Make `reward`, `metrics`, `time_diff` and the `next` columns lists of up to this many steps."""
-    ds: Annotated[str, Field(min_length=1, max_length=200)] | None = None
+    ds: Day | None = None
     """The date partition of every row."""
-
-    @field_validator("ds", mode="before")
-    @classmethod
-    def _dates_are_text(cls, value: Any) -> Any:
-        return str(value) if isinstance(value, datetime.date) else value
 
     @model_validator(mode="after")
     def _sequences_need_steps(self) -> Self:

@@ -183,6 +183,7 @@ def test_a_failing_environment_leaves_earlier_output_whole(counter, tmp_path, mo
         ("CartPole-v1", 5, {"domain": "continuous"}, "continuous domain does not fit CartPole-v1"),
         ("Pendulum-v1", 5, {"domain": "parametric"}, "parametric domain does not fit Pendulum-v1"),
         ("CartPole-v1", 5, {"domain": "mdn_rnn"}, "--multi-steps"),
+        ("CartPole-v1", 5, {"ds": "monday"}, "a date such as"),
         ("CartPole-v1", 5, {"epsilom": 0.1}, 'Did you mean "epsilon"'),
         ("CartPole-v1", 5, {"to": "pandas"}, "either writes to an output or returns a table"),
     ],
