@@ -1,6 +1,5 @@
 """What a user chooses about `validate`, `timeline` and `prepare`."""
 
-import re
 from datetime import date, timedelta
 from typing import Annotated, Any, Literal, Self
 
@@ -8,23 +7,12 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from timeloom.pipeline.features.settings import FeatureSettings
 from timeloom.pipeline.schema import columns
-from timeloom.pipeline.settings import Fraction, Seed
+from timeloom.pipeline.settings import Day, Fraction, Seed
 from timeloom.pipeline.source_settings import SourceSettings
 
 MAX_MULTI_STEPS = 1000
 
 
-def _as_day(value: Any) -> str:
-    text = str(value)
-    try:
-        if re.fullmatch(r"\d{4}-\d\d-\d\d|\d{8}", text):
-            return date.fromisoformat(text).isoformat()
-    except ValueError:
-        pass
-    raise ValueError("it must be a date such as 2026-01-31")
-
-
-Day = Annotated[str, BeforeValidator(_as_day)]
 Text = Annotated[str, Field(min_length=1, max_length=100_000)]
 Texts = Annotated[
     tuple[Text, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
@@ -83,6 +71,10 @@ class ValidateSettings(SourceSettings):
     def has_dates(self) -> bool:
         return bool(self.from_ds or self.to_ds)
 
+    @property
+    def needs_ds(self) -> bool:
+        return self.has_dates
+
     def days(self, before: int | None = 0, after: int = 0) -> tuple[str | None, str | None]:
         """The date range, widened by some days at each end. None is an open end."""
         first = None if before is None else _shifted(self.from_ds, -before)
@@ -117,6 +109,10 @@ class PrepareSettings(TimelineSettings):
                 "--select-fraction and --eval-fraction leave nothing to train on: keep their sum below 1"
             )
         return self
+
+    @property
+    def needs_ds(self) -> bool:
+        return self.has_dates or bool(self.eval_from_ds)
 
 
 def _shifted(day: str | None, days: int) -> str | None:

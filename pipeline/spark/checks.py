@@ -104,7 +104,7 @@ def _lacks_a_value(kind: ActionKind, settings: ValidateSettings) -> Column:
         "mdp_id",
         UNIT,
         *(["action"] if kind == "discrete" else []),
-        *(["ds"] if settings.has_dates else []),
+        *(["ds"] if settings.needs_ds else []),
     ]
     lacks = F.col("sequence_number").isNull() | F.col("reward").isNull() | F.col("action").isNull()
     for name in texts:

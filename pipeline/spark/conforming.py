@@ -31,9 +31,10 @@ def conform(source: Source, settings: ValidateSettings, split_by: str) -> DataFr
         raise DataError(
             'the table has no "reward" column. Name yours with --map reward=COLUMN, or set reward_expression.'
         )
-    if settings.has_dates and "ds" not in present:
+    if settings.needs_ds and "ds" not in present:
+        use = "a date range" if settings.has_dates else "--eval-from-ds"
         raise UsageError(
-            'a date range needs a "ds" column, and the table has none. Name yours with --map ds=COLUMN.'
+            f'{use} needs a "ds" column, and the table has none. Name yours with --map ds=COLUMN.'
         )
     rows = source.frame.select(
         *(_one_step(column, source, present).alias(column.name) for column in columns_of(source)),

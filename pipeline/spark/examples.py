@@ -78,7 +78,7 @@ def _missing(row: Values, steps: Steps) -> list[str]:
         "sequence_number",
         "action",
         "reward",
-        *(["ds"] if steps.settings.has_dates else []),
+        *(["ds"] if steps.settings.needs_ds else []),
     ]
     missing = [name for name in required if row[name] in (None, "")]
     if "reward" in missing and steps.settings.reward_expression:

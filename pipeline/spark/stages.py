@@ -159,6 +159,12 @@ def session_for(
 ) -> AbstractContextManager[SparkSession]:
     if isinstance(source, DataFrame):
         spark = source.sparkSession
+    elif not isinstance(source, str | os.PathLike):
+        kind = f"{type(source).__module__.partition('.')[0]}.{type(source).__name__}"
+        raise UsageError(
+            f"the input is a {kind.removeprefix('builtins.')}. Give a path, table:db.name or a Spark "
+            "DataFrame, which to_spark makes of an Arrow table."
+        )
     hive = is_table(source) or is_table(output)
     return spark_session(settings.master, settings.conf, hive=hive, brief=_is_small(source), session=spark)
 

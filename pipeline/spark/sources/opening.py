@@ -36,10 +36,6 @@ def open_table(
     """`expected` has column names, by which the header of a CSV file is found."""
     if isinstance(source, DataFrame):
         return Table(source, "the DataFrame")
-    if not isinstance(source, str | os.PathLike):
-        raise UsageError(
-            f"the input is a {type(source).__name__}. Give a path, a table or a Spark DataFrame."
-        )
     if is_table(source):
         return open_catalog_table(spark, os.fspath(source), settings.options)
     try:

@@ -6,7 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from timeloom.jobs.cli import execute
-from timeloom.pipeline import DataError
+from timeloom.pipeline import DataError, UsageError
 from timeloom.pipeline.dataset import NO_ACTION, SPLITS, Dataset, dataset_schema
 from timeloom.pipeline.spark import prepare
 from timeloom.pipeline.spark.layout import layout_warnings
@@ -156,9 +156,28 @@ def test_candidates_and_a_split_by_date(spark, log_file, rows_of, tmp_path):
 
 
 def test_an_empty_training_part_is_an_error(spark, log_file, tmp_path):
-    log = log_file([{"mdp_id": "e", "sequence_number": 0, "ds": "2026-01-05"}])
+    rows = [{"mdp_id": str(ds), "sequence_number": 0, "ds": ds} for ds in ("2026-01-05", None)]
+    # The row without a date is set aside, since nothing says on which side it belongs.
     with pytest.raises(DataError, match="train part is empty: no episode starts before"):
-        prepare(log, tmp_path / "out", eval_from_ds="2026-01-01")
+        prepare(log_file(rows), tmp_path / "out", eval_from_ds="2026-01-01", on_bad_rows="quarantine")
+
+
+def test_a_split_by_date_needs_dates(spark, log_file, tmp_path):
+    with pytest.raises(UsageError, match='--eval-from-ds needs a "ds" column'):
+        prepare(
+            log_file([{"mdp_id": "e", "sequence_number": 0}]), tmp_path / "out", eval_from_ds="2026-01-01"
+        )
+
+
+def test_a_table_in_memory_is_refused_by_name(log_table, tmp_path):
+    table = log_table([{"mdp_id": "e", "sequence_number": 0}])
+    for given, name in (
+        (table, "pyarrow.Table"),
+        (table.to_pandas(), "pandas.DataFrame"),
+        (None, "NoneType"),
+    ):
+        with pytest.raises(UsageError, match=f"is a {name}. .*to_spark"):
+            prepare(given, tmp_path / "out")
 
 
 def test_actions_that_look_alike_are_named():
