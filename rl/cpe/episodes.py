@@ -29,6 +29,8 @@ class Episodes:
     """[rows] log(target probability / logged probability) of the logged action."""
     unsupported: Floats | None = None
     """[rows] The target's probability of actions that the logger does not take. None: nobody can tell."""
+    may_lack_more: bool = False
+    """`unsupported` is only what the logged actions' probabilities prove."""
     is_fitted: bool = False
     """The log has no true probabilities, and those behind `log_ratio` are fitted."""
     fitted_ratio: Floats | None = None

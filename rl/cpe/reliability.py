@@ -130,7 +130,7 @@ def _judge(
     episodes = scores.episodes
     low, high = _outcome_range(scores, estimator.per_step)
     doubts: list[str | None] = []
-    samples, unsupported_margin = float(episodes.units), 0.0
+    samples, unsupported_margin, missing = float(episodes.units), 0.0, 0.0
     if estimator.rests_on == "weights" or (estimator.rests_on == "model" and not trust.extrapolation):
         doubts.append(overlap.lack or (None if trust.probabilities else overlap.shortfall))
         unsupported = overlap.unsupported_mass if estimator.per_step else overlap.unsupported_episodes
@@ -139,6 +139,8 @@ def _judge(
         weights = overlap.step_weights if estimator.per_step else overlap.episode_weights
         assert weights is not None
         samples = weights.effective_size
+        if episodes.may_lack_more:  # Weight that is missing may belong to actions that the log never shows.
+            missing = 1 - weights.mean.value
         doubts += [weights.scarcity] if trust.probabilities else [weights.doubt, overlap.reservation]
         if episodes.smoothing and not estimator.columns:
             doubts.append(
@@ -148,7 +150,7 @@ def _judge(
         doubts.append(f"an interval needs {MIN_UNITS} independent episodes or users, not {episodes.units}")
     possible = _possible_range(scores, estimator.per_step)
     doubts += [fit.doubt, _impossibility(sampled.value, possible)]
-    reach = _UNSEEN_SAMPLES / (samples + _UNSEEN_SAMPLES)
+    reach = float(np.fmax(_UNSEEN_SAMPLES / (samples + _UNSEEN_SAMPLES), missing))
     sampled = replace(
         sampled,
         margin=fit.margin + unsupported_margin,

@@ -104,7 +104,10 @@ def _scores(rows: _Rows, clock: Clock) -> Scores:
     models: dict[str, Any] = {name: rows.numbers(name)[order] for name in MODEL_SCORES if rows.has(name)}
     return Scores(
         replace(
-            episodes, log_ratio=log_ratios(logged, target), unsupported=surely_unsupported(logged, target)
+            episodes,
+            log_ratio=log_ratios(logged, target),
+            unsupported=surely_unsupported(logged, target),
+            may_lack_more=True,
         ),
         rows.numbers("reward")[order],
         rest_target=rest,

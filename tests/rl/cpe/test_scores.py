@@ -100,3 +100,19 @@ def test_the_report_is_written_and_only_replaced_on_request(episode, tmp_path):
 def test_it_loads_neither_torch_nor_spark():
     code = "import sys, timeloom.rl.cpe.scores; print({'torch', 'pyspark'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_users_who_never_get_the_policys_action_are_not_a_gain():
+    """Every action pays alike. The 48 users who lose 10 only ever get the two other actions."""
+    action = np.append(np.arange(3_000) % 3, 1 + np.arange(48) % 2)
+    is_barred = np.arange(len(action)) >= 3_000
+    table = {
+        "mdp_id": np.arange(len(action)),
+        "sequence_number": np.zeros_like(action),
+        "reward": -10.0 * is_barred,
+        "action_probability": np.where(is_barred, 1 / 2, 1 / 3),
+        "target_probability": (action == 0) * 1.0,
+    }
+    report = evaluate_scores(pa.table(table), gamma=1)
+    assert report["verdict"] == "inconclusive"
+    assert report["headline"]["lower"] <= -480 / 3_048 + 1e-9
