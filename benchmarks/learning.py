@@ -129,7 +129,7 @@ def random_log_marks() -> Iterator[Mark]:
         ("iql", pendulum),
         ("td3_bc", pendulum),
     ):
-        chosen = {} if algorithm == "cql" else {"algorithm": algorithm, "steps": 3_000}  # cql is the default.
+        chosen = {} if algorithm == "cql" else {"algorithm": algorithm}  # cql is the default.
         runs = [offline(logs, **chosen) for logs in each]
 
         def three_errors_above(bench: Workbench, returns: list[float], each: list[Logs] = each) -> float:

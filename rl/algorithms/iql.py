@@ -15,9 +15,9 @@ from timeloom.rl.task import Task
 
 
 class IQLSettings(CriticSettings):
-    expectile: Annotated[float, Field(gt=0, lt=1)] = 0.7
+    expectile: Annotated[float, Field(gt=0, lt=1)] = 0.9
     """Of the logged actions' Q-values, which the state value learns. Near 1 it is their maximum."""
-    inverse_temperature: PositiveFloat = 3.0
+    inverse_temperature: PositiveFloat = 30.0
     """A logged action's weight is exp(this * advantage), in scaled rewards."""
     max_weight: PositiveFloat = 100.0
     """The cap on that weight."""
@@ -26,7 +26,13 @@ class IQLSettings(CriticSettings):
 class IQL(Algorithm[IQLSettings]):
     settings_class = IQLSettings
     explores = True
-    defaults = {"network": {"layer_norm": True}, "target_rate": 0.05, "average_steps": 500}
+    defaults = {
+        "network": {"layer_norm": True},
+        "steps": 6_000,
+        "learning_rate": 3e-3,
+        "target_rate": 0.1,
+        "average_steps": 200,
+    }
 
     def __init__(self, task: Task, settings: IQLSettings) -> None:
         super().__init__(task, settings)

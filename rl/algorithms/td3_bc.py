@@ -8,13 +8,15 @@ from timeloom.rl.batch import Batch
 
 
 class TD3BCSettings(TD3Settings):
-    q_weight: PositiveFloat = 2.5
-    """Of the Q-value, divided by its mean size, against the squared distance from the logged action."""
+    q_weight: PositiveFloat = 100.0
+    """Of the Q-value, divided by its mean size, against the squared distance from the logged action.
+    The paper's 2.5 stays so near that it learns little from random logs."""
 
 
 class TD3BC(TD3):
     settings_class = TD3BCSettings
     settings: TD3BCSettings
+    defaults = TD3.defaults | {"steps": 4_000, "batch_size": 128, "target_rate": 0.1, "learning_rate": 2e-3}
 
     def delayed_losses(self, batch: Batch) -> Losses:
         action = self.actor(batch.state)
