@@ -115,15 +115,16 @@ def config(report: Report, dataset: DatasetManifest | None, model: SavedModel | 
         "prepare": dataset and dataset.config,
     }
     return section(
-        "Config", *(details(stage, facts(dict(_flat(values)))) for stage, values in stages.items() if values)
+        "Config",
+        *(details(stage, facts(dict(flat_settings(values)))) for stage, values in stages.items() if values),
     )
 
 
-def _flat(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+def flat_settings(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
     """By the names that `--set` takes."""
     for key, value in settings.items():
         if isinstance(value, Mapping) and value:
-            yield from _flat(value, f"{prefix}{key}.")
+            yield from flat_settings(value, f"{prefix}{key}.")
         else:
             shown = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
             yield f"{prefix}{key}", redact(shown)

@@ -1,6 +1,5 @@
 """study.html: the best estimators first, then error against data size, and every figure."""
 
-import json
 from collections import defaultdict
 from typing import Any
 
@@ -8,6 +7,7 @@ import numpy as np
 
 from timeloom.rl.report.charts import line_chart
 from timeloom.rl.report.markup import Html, details, facts, join, note, number, table, tag
+from timeloom.rl.report.origins import flat_settings
 from timeloom.rl.report.page import grid, page, section
 from timeloom.rl.study.grid import describe
 from timeloom.rl.study.results import CellResult, Findings
@@ -44,7 +44,7 @@ def study_page(findings: Findings, config: dict[str, Any]) -> bytes:
         f"{findings.runs:,} runs. Relative MSE is the mean squared error over the seeds, divided by the "
         f"squared truth. {ON_POLICY} is a yardstick: it plays the target policy for as many episodes."
     )
-    shown = section("Config", tag("pre", json.dumps(config, indent=1, ensure_ascii=False)))
+    shown = section("Config", facts(dict(flat_settings(config))))
     return page(title, tag("h1", title), meaning, *parts, shown)
 
 

@@ -94,9 +94,11 @@ def summarize(plans: list[CellPlan], results: Results) -> Findings:
     errors = Counter(
         (name, each["error"]) for trial in trials for name, each in trial.items() if each["error"]
     )
+    failing = {name for name, _ in errors}
+    ranked = sorted(overall, key=lambda name: _rank(overall[name], name in failing))
     return Findings(
         truth=cells[0].truth if len({cell.truth for cell in cells}) == 1 else None,
-        relative_mse={name: overall[name] for name in sorted(overall, key=lambda name: _rank(overall[name]))},
+        relative_mse={name: overall[name] for name in ranked},
         runs=len(trials),
         failures=[Failure(estimator=name, runs=runs, error=error) for (name, error), runs in errors.items()],
         cells=cells,
@@ -150,12 +152,13 @@ def _values(plan: CellPlan, results: Results) -> Values:
 def _cell_result(plan: CellPlan, results: Results) -> CellResult:
     values, trials = _values(plan, results), [results[task.id] for task in plan.trials.values()]
     found = {name: _accuracy([each[name]["estimate"] for each in trials], values.truth) for name in trials[0]}
+    ranked = sorted(found, key=lambda name: _rank(found[name].mse, found[name].failures > 0))
     return CellResult(
         **dict(values),
         settings=plan.place,
         episodes=plan.experiment.settings.episodes,
         horizon=plan.experiment.horizon,
-        estimators={name: found[name] for name in sorted(found, key=lambda name: _rank(found[name].mse))},
+        estimators={name: found[name] for name in ranked},
     )
 
 
@@ -180,5 +183,6 @@ def _finite(value: float) -> float | None:
     return float(value) if np.isfinite(value) else None
 
 
-def _rank(error: float | None) -> float:
-    return np.inf if error is None else error
+def _rank(error: float | None, has_failed: bool) -> tuple[bool, float]:
+    """An estimator fails on the hardest logs, so its error on the others must not make it the best."""
+    return has_failed, np.inf if error is None else error

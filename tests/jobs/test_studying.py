@@ -112,6 +112,14 @@ def test_one_estimators_failure_is_recorded(tmp_path, monkeypatch):
     assert "&lt;b&gt;singular" in Path(found["page"]).read_text()
 
 
+def test_an_estimator_that_fails_on_some_logs_does_not_rank_first(tmp_path, monkeypatch):
+    errors = iter([0.0, np.nan])  # On the first log it is exact.
+    monkeypatch.setattr("timeloom.rl.study.trial._infinite_horizon", lambda *_: -1.1644776 + next(errors))
+    found = study("graph4", tmp_path, seeds=2, workers=1, methods=["ih"])
+    assert found["relative_mse"]["ih"] < 1e-12
+    assert [*found["relative_mse"]][-1] == [*found["cells"][0]["estimators"]][-1] == "ih"
+
+
 def test_a_truth_of_zero_has_no_relative_error(tmp_path):
     found = study("graph4", tmp_path, seeds=2, workers=1, methods=[], target={"probabilities": [0.5, 0.5]})
     assert set(found["relative_mse"].values()) == {None}
