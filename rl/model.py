@@ -1,6 +1,8 @@
 """A model: from raw features and allowed actions to the policy's decision. Normalisation is part of it."""
 
 import dataclasses
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -45,6 +47,17 @@ class Model(nn.Module):
     def learns_single_steps(self) -> bool:
         """Some network predicts what one step brings, also where the rest learn from multi-step windows."""
         return self.heads is not None or "reward" in self.networks
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Evaluation mode for the block. Then each module gets its own mode back, the targets' included."""
+        modes = [(module, module.training) for module in self.modules()]
+        self.eval()
+        try:
+            yield
+        finally:
+            for module, was_training in modes:
+                module.training = was_training
 
     def diverged(self, sign: str) -> TimeloomError:
         return TimeloomError(
@@ -109,7 +122,7 @@ class Model(nn.Module):
     @torch.no_grad()
     def _next_probabilities(self, batch: Batch) -> Tensor:
         scores = self._scores(batch.next_state, batch.next_allowed, None)
-        if self.algorithm.needs_next_action:
+        if not getattr(self.settings, "maxq", True):  # SARSA. Others that read the next action are greedy.
             return torch.zeros_like(scores).scatter(1, batch.next_action[:, None], 1.0)
         return action_probabilities(scores, batch.next_allowed, self.settings.policy)
 
@@ -132,6 +145,8 @@ def _check_action_kind(task: Task, settings: TrainSettings) -> None:
     for key in ("cpe_heads", "reward_boost"):
         if getattr(settings, key) and task.actions.kind != "discrete":
             raise UsageError(f"{key} takes discrete actions, and these are {task.actions.kind}")
+    if settings.metrics_to_score and not (settings.cpe_heads or getattr(settings, "reward_network", False)):
+        raise UsageError("metrics_to_score needs cpe_heads=true, or in parametric_dqn reward_network=true")
     for name in settings.reward_boost:
         if name not in task.actions.names:
             hint = did_you_mean(name, task.actions.names)

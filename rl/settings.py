@@ -130,7 +130,7 @@ class TrainSettings(Settings):
     seed: Seed = 0
     """Of the weights, the order of the rows and all noise."""
     warm_start: str | None = None
-    """A model whose weights and feature statistics training starts from."""
+    """A model whose weights, `network` and feature statistics training starts from."""
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
     """`auto`, `cpu`, `cuda` or `cuda:N`."""
     cuda_graphs: bool = True

@@ -59,14 +59,17 @@ class ShuffledBatches:
 
     def _pools(self, order: int | None) -> Generator[Batch]:
         waiting: list[Batch] = []
-        size = 0
+        rows = widest = (
+            0  # Joining pads each candidate list to the longest, so every row counts as the widest.
+        )
         with closing(self._read(seed=order)) as groups:
             for group in filter(len, groups):
-                if waiting and size + _bytes(group) > self._pool_bytes:
+                width = _bytes(group) // len(group)
+                if waiting and (rows + len(group)) * max(widest, width) > self._pool_bytes:
                     yield self._drain(waiting)
-                    size = 0
+                    rows = widest = 0
                 waiting.append(group)
-                size += _bytes(group)
+                rows, widest = rows + len(group), max(widest, width)
         if waiting:
             yield self._drain(waiting)
 

@@ -15,7 +15,7 @@ from timeloom.rl.networks.network import Network
 from timeloom.rl.training.graphs import Graphed
 from timeloom.rl.training.optimizers import Descent
 
-_TARGET = "target_"
+TARGET = "target_"
 
 
 class Learner:
@@ -33,9 +33,9 @@ class Learner:
                 f'optimizers has "{name}", but {settings.algorithm} learns no such network. {hint}'
             )
         self._descents = {name: Descent(name, network, settings) for name, network in learned.items()}
-        followed = [name for name in learned if _TARGET + name in networks]
+        followed = [name for name in learned if TARGET + name in networks]
         self._leaders = _weights(networks[name] for name in followed)
-        self._targets = _weights(networks[_TARGET + name].eval() for name in followed)
+        self._targets = _weights(networks[TARGET + name].eval() for name in followed)
         self._weights = _weights(learned.values()) if settings.average_steps > 1 else []
         self._average = [weight.clone() for weight in self._weights]
         self.best: dict[str, Tensor] = {}
@@ -45,8 +45,7 @@ class Learner:
         self._descend: dict[bool, Callable[[Sequence[Batch]], list[str]]] = {
             delayed: partial(self._descend_on, delayed=delayed) for delayed in (False, True)
         }
-        # A user's module may branch on its values, which a graph would not see.
-        if all(each.can_be_captured for each in self._descents.values()) and not settings.network.module:
+        if all(each.can_be_captured for each in self._descents.values()):
             self._descend = {delayed: Graphed(work) for delayed, work in self._descend.items()}
 
     def update(self, batches: Sequence[Batch]) -> None:
@@ -131,6 +130,8 @@ class Learner:
 
     def _descend_on(self, batches: Sequence[Batch], delayed: bool) -> list[str]:
         """The part of an update that runs on the device. Returns the names of the losses and statistics."""
+        for descent in self._descents.values():  # Here, so that a failed capture leaves no gradient behind.
+            descent.clear()
         for batch in batches:
             losses = self.model.losses(batch, delayed)
             for name, loss in losses.items():

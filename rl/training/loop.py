@@ -74,7 +74,8 @@ def _deferred_signals() -> Iterator[threading.Event]:
     """The first Ctrl-C or SIGTERM only sets the event, so that the update can end. A second acts as usual."""
     interrupted = threading.Event()
     numbers = [signal.SIGINT, signal.SIGTERM] if threading.current_thread() is threading.main_thread() else []
-    usual = {number: handler for number in numbers if (handler := signal.getsignal(number)) is not None}
+    handlers = {number: signal.getsignal(number) for number in numbers}
+    usual = {number: handler for number, handler in handlers.items() if handler not in (None, signal.SIG_IGN)}
 
     def restore() -> None:
         for number, handler in usual.items():

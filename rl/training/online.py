@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Generator, Iterator
+from contextlib import nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -120,15 +121,19 @@ class EnvironmentFeed:
         if not algorithm.scores_are_values:
             exploration = PolicySettings(kind="softmax")
 
+        # Only a user's module can have dropout or batch norm, and switching modes takes time.
+        acting = model.evaluating if self._settings.network.module else nullcontext
+
         @torch.no_grad()
         def policy(features: NDArray[np.float32], allowed: NDArray[np.bool_] | None) -> NDArray[np.float32]:
-            state = torch.as_tensor(features, device=model.device)
-            if self._kind == "continuous":
-                answer = model.real_actions(algorithm.explore(model.states.transform(state)))
-            else:
-                mask = None if allowed is None else torch.as_tensor(allowed, device=model.device)
-                scores = model.scores(state, mask, _one_hot_candidates(model, len(state)))
-                answer = action_probabilities(scores, mask, exploration)
+            state = torch.as_tensor(_own_features(features, model), device=model.device)
+            with acting():
+                if self._kind == "continuous":
+                    answer = model.real_actions(algorithm.explore(model.states.transform(state)))
+                else:
+                    mask = None if allowed is None else torch.as_tensor(allowed, device=model.device)
+                    scores = model.scores(state, mask, _one_hot_candidates(model, len(state)))
+                    answer = action_probabilities(scores, mask, exploration)
             if not answer.isfinite().all():
                 raise model.diverged("the policy's output is not finite")
             return np.asarray(answer.cpu())
@@ -142,6 +147,12 @@ def _store(buffer: ReplayBuffer, rows: Rows) -> None:
     store(buffer, {name: column for name, column in rows.items() if name != "action_probabilities"})
 
 
+def _own_features(states: NDArray[np.float32], model: Model) -> NDArray[np.float32]:
+    """A model lacks the features that were always missing, or that its logs did not have."""
+    features = model.task.features
+    return states if len(features) == states.shape[1] else states[:, [feature.id for feature in features]]
+
+
 def _one_hot_candidates(model: Model, rows: int) -> torch.Tensor | None:
     if model.task.actions.kind != "parametric":
         return None
@@ -150,6 +161,7 @@ def _one_hot_candidates(model: Model, rows: int) -> torch.Tensor | None:
 
 def _batch(rows: dict[str, Any], model: Model) -> Batch:
     names = ("state", "action", "reward", "discount", "next_state", "next_action", "action_probability")
+    rows = rows | {name: _own_features(rows[name], model) for name in ("state", "next_state")}
     columns: dict[str, Any] = {name: torch.as_tensor(rows[name], device=model.device) for name in names}
     if "allowed" in rows:
         columns["allowed"] = torch.as_tensor(rows["allowed"], device=model.device)

@@ -28,19 +28,26 @@ class Descent:
             arguments["fused"] = True
         # A graph would go on using the learning rate that it was captured with.
         wanted = settings.cuda_graphs and self.parameters[0].is_cuda and not chosen.scheduler
-        self.can_be_captured = wanted and "capturable" in options
-        if self.can_be_captured:
+        # A user's module may branch on its values, which a graph would not see.
+        if wanted and "capturable" in options and not settings.network.module:
             arguments["capturable"] = True
         self.optimizer: Optimizer = _build(kind, self.parameters, arguments | chosen.arguments)
+        self._is_wanted_in_graph = "capturable" in arguments
         self.scheduler: lr_scheduler.LRScheduler | None = None
         if chosen.scheduler:
             kind = _find(lr_scheduler, lr_scheduler.LRScheduler, chosen.scheduler, "scheduler")
             self.scheduler = _build(kind, self.optimizer, chosen.scheduler_arguments)
 
+    @property
+    def can_be_captured(self) -> bool:
+        return self._is_wanted_in_graph and bool(self.optimizer.defaults["capturable"])
+
     def step(self) -> None:
         if self._clip:
             nn.utils.clip_grad_norm_(self.parameters, self._clip)
         self.optimizer.step()
+
+    def clear(self) -> None:
         for parameter in self.parameters:
             parameter.grad = None
 

@@ -1,5 +1,6 @@
 """`train` and `train_online`: from settings to a published model, starting afresh or from a checkpoint."""
 
+import os
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from timeloom.pipeline.artifacts import check_output, drafting
+from timeloom.pipeline.artifacts import check_output, drafting, read_manifest
 from timeloom.pipeline.collection.environments import EnvLike
 from timeloom.pipeline.collection.simulator import Simulator
 from timeloom.pipeline.dataset import Dataset
@@ -30,7 +31,7 @@ from timeloom.rl.training.checkpoints import (
 )
 from timeloom.rl.training.feed import Feed
 from timeloom.rl.training.journal import Journal
-from timeloom.rl.training.learner import Learner
+from timeloom.rl.training.learner import TARGET, Learner
 from timeloom.rl.training.loop import run_loop
 from timeloom.rl.training.offline import DatasetFeed
 from timeloom.rl.training.online import EnvironmentFeed
@@ -121,7 +122,11 @@ def _claim(output: Location, overwrite: bool, resume: bool) -> Checkpoint | None
 def _settings(
     given: Mapping[str, Any], checkpoint: Checkpoint | None, kind: ActionKind, online: bool
 ) -> TrainSettings:
+    if isinstance(earlier := given.get("warm_start"), os.PathLike):
+        given = {**given, "warm_start": (earlier := os.fspath(earlier))}
     if checkpoint is None:
+        if earlier and isinstance(earlier, str):  # Its weights mean nothing with another activation.
+            given = merged({"network": read_manifest(earlier, ModelManifest).config["network"]}, given)
         return resolve_settings(given, kind, online=online)
     progress = checkpoint[0]
     before = resolve_settings(progress.config, progress.task.actions.kind)
@@ -170,6 +175,8 @@ def _train(
                 raise KeyboardInterrupt(
                     f"training was stopped at step {learner.step:,}. Go on with --resume."
                 )
+            if not learner.step:
+                raise UsageError("online.episodes ended before the first update, so no model was saved")
             seconds = time.perf_counter() - started - watch.seconds
             with drafting(output, ModelManifest, overwrite=True) as draft:
                 write_checkpoint(draft.folder, learner, feed.source, journal.entries)
@@ -224,8 +231,11 @@ def _warm_model(feed: Feed, settings: TrainSettings, place: str) -> Model:
             model.networks[name].load_state_dict(earlier.networks[name].state_dict())
         except RuntimeError:
             raise UsageError(
-                f'the network "{name}" of the model at {place} has another shape. Use its `network` settings.'
+                f'the network "{name}" of the model at {place} has another shape. '
+                "Use its algorithm's settings, and leave `network` as it is."
             ) from None
+        if (target := TARGET + name) in model.networks and target not in shared:
+            model.networks[target].load_state_dict(model.networks[name].state_dict())
     return model
 
 

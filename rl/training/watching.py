@@ -4,7 +4,6 @@ import math
 import time
 
 from timeloom.pipeline.dataset import Dataset
-from timeloom.pipeline.errors import TimeloomError
 from timeloom.pipeline.progress import log
 from timeloom.rl.cpe.ranking import SCORE, Ranker
 from timeloom.rl.training.learner import Learner
@@ -27,6 +26,8 @@ class Watch:
                 dataset.manifest.splits["train"].rows / settings.batch_size / settings.accumulate
             )
             self._interval = settings.cpe_every or max(epoch, _SHORTEST_INTERVAL)
+        else:  # A checkpoint's best would stand for ever against steps that nobody scores.
+            learner.best = {}
 
     @property
     def is_due(self) -> bool:
@@ -38,11 +39,11 @@ class Watch:
             return {}
         learner, started = self._learner, time.perf_counter()
         try:
-            with learner.averaged():
+            with learner.averaged(), learner.model.evaluating():
                 statistics = self._ranker(learner.model)
                 if learner.model.settings.keep == "best":
                     learner.keep_if_best(statistics[SCORE])
-        except TimeloomError as error:
+        except Exception as error:  # The weights are worth more than any score of them.
             log.warning("Training goes on without CPE, and keeps its last weights: %s", error)
             self._ranker, learner.best, statistics = None, {}, {}
         self.seconds += time.perf_counter() - started

@@ -120,3 +120,17 @@ def test_a_model_gets_its_own_features_in_its_own_order(make_dataset):
     folder = make_dataset({"state": [[10, 11, 12]], "action": [0], "reward": [0.0]})
     features = Dataset.open(folder).manifest.features
     assert decoded(folder, features=(features[2], features[0]))[0].state.tolist() == [[12, 10]]
+
+
+def test_one_long_candidate_list_does_not_swell_a_pool_past_the_budget(make_dataset):
+    candidates = [np.zeros(500), *np.zeros((399, 1))]
+    folder = numbered(make_dataset, [10] * 40, action=np.zeros((400, 1)), candidates=candidates)
+    sizes = []
+
+    def note(chunk):
+        sizes.append(sum(column.nbytes for column in chunk.tensors()))
+        return chunk
+
+    batches = take(folder, 40, batch_size=10, memory_bytes=3 * 200_000, finish=note)
+    assert sorted(row_numbers(batches)) == list(range(400))
+    assert max(sizes) <= 200_000

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 import torch
 
-from timeloom.pipeline import rollout
+from timeloom.pipeline import UsageError, rollout
 from timeloom.rl import load_policy, train_online
 from timeloom.rl.model_files import load_model
 
@@ -85,3 +85,19 @@ def test_resumes_from_its_checkpoint(tmp_path):
     seen = []
     train_online(Treadmill, tmp_path, resume=True, steps=7, log_every=1, on_metrics=seen.append)
     assert [entry["step"] for entry in seen] == [6, 7]
+
+
+class Normed(torch.nn.Sequential):
+    def __init__(self, inputs, outputs):
+        super().__init__(torch.nn.BatchNorm1d(inputs), torch.nn.Linear(inputs, outputs))
+
+
+def test_a_module_with_batch_norm_can_act_on_one_state(tmp_path):
+    settings = QUICK | {"steps": 3, "network": {"module": f"{__name__}:Normed"}}
+    assert train_online(Treadmill, tmp_path, online=SHORT, **settings)["steps"] == 3
+
+
+def test_an_untrained_model_is_not_saved(tmp_path):
+    with pytest.raises(UsageError, match="before the first update"):
+        train_online(Treadmill, tmp_path / "m", online=SHORT | {"episodes": 1, "update_every": 9}, **QUICK)
+    assert not (tmp_path / "m").exists()

@@ -112,20 +112,6 @@ def test_accumulated_batches_equal_one_large_batch(data, tmp_path):
     assert not torch.allclose(weights(tmp_path / "small"), weights(tmp_path / "large"), atol=1e-3)
 
 
-def test_a_warm_start_begins_from_the_earlier_weights(data, tmp_path):
-    train(data, tmp_path / "first", **SMALL)
-    again = SMALL | {"steps": 1, "learning_rate": 1e-9, "seed": 5, "warm_start": str(tmp_path / "first")}
-    train(
-        data,
-        tmp_path / "second",
-        algorithm="dqn",
-        **again | {"network": load_model(tmp_path / "first").manifest.config["network"]},
-    )
-    torch.testing.assert_close(weights(tmp_path / "second"), weights(tmp_path / "first"))
-    with pytest.raises(UsageError, match="has another shape"):
-        train(data, tmp_path / "third", **again | {"network": {"hidden": [9]}})
-
-
 def test_delayed_networks_and_targets_move_on_their_own_steps(random_logs, tmp_path):
     settings = SMALL | {"algorithm": "td3", "policy_delay": 3, "target_rate": 0.25, "average_steps": 1}
     for steps in (1, 2, 3):
@@ -146,6 +132,7 @@ def test_delayed_networks_and_targets_move_on_their_own_steps(random_logs, tmp_p
         ({"optimizers": {"actor": {}}}, "learns no such network"),
         ({"reward_boost": {"7": 1}}, 'the action "7"'),
         ({"cpe_heads": True, "metrics_to_score": ["clicks"]}, 'has "clicks", which the data does not'),
+        ({"metrics_to_score": ["reward"]}, "metrics_to_score needs cpe_heads"),
         ({"network": {"module": "os:system"}}, "not a subclass of torch.nn.Module"),
         ({"network": {"encoder": "conv"}}, "not an image"),
         ({"policy": {"noise": 0.1}}, "not with noise"),

@@ -60,7 +60,30 @@ def test_a_resumed_run_remembers_its_best(bandit, tmp_path, monkeypatch):
     assert (resumed["steps"], resumed["kept_step"], resumed["model_id"]) == (40, 10, first["model_id"])
 
 
-def test_a_failed_evaluation_costs_no_model(bandit, tmp_path, monkeypatch, caplog):
-    dictate(monkeypatch, 5, DataError("no luck"))
+def test_resuming_without_cpe_keeps_the_last_weights(bandit, tmp_path, monkeypatch):
+    dictate(monkeypatch, 5, 1)
+    train(bandit, tmp_path, keep="best", **SMALL | {"steps": 20})
+    assert train(bandit, tmp_path, resume=True, steps=40, cpe=False)["kept_step"] == 40
+
+
+class Forgetful(torch.nn.Sequential):
+    def __init__(self, inputs, outputs):
+        super().__init__(torch.nn.Linear(inputs, outputs), torch.nn.Dropout())
+
+
+def test_looking_leaves_dropout_off_in_the_target_network(make_dataset, tmp_path):
+    columns = {"state": np.ones((40, 1)), "action": np.arange(40) % 2, "reward": np.ones(40)}
+    columns |= {"terminal": np.arange(40) % 2 == 1, "mdp_id": np.arange(40) // 2}
+    columns |= {"sequence_number": np.arange(40) % 2, "action_probability": np.full(40, 0.5)}
+    data = make_dataset(columns, splits=("train", "select"))
+    settings = SMALL | {"steps": 15, "network": {"module": f"{__name__}:Forgetful"}}
+    watched = train(data, tmp_path / "watched", **settings)
+    assert SCORE in watched["metrics"]
+    assert watched["model_id"] == train(data, tmp_path / "unwatched", cpe=False, **settings)["model_id"]
+
+
+@pytest.mark.parametrize("failure", [DataError, np.linalg.LinAlgError])
+def test_a_failed_evaluation_costs_no_model(failure, bandit, tmp_path, monkeypatch, caplog):
+    dictate(monkeypatch, 5, failure("no luck"))
     assert train(bandit, tmp_path, keep="best", **SMALL)["kept_step"] == 40
     assert "no luck" in caplog.text
