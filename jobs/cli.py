@@ -1,5 +1,6 @@
 """The `timeloom` command: run one command, report its result or its error, and exit with its status."""
 
+import io
 import json
 import logging
 import os
@@ -14,6 +15,8 @@ from timeloom.pipeline.errors import TimeloomError
 
 
 def main(arguments: list[str] | None = None) -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # It may lack the letters of a user's names.
+        sys.stdout.reconfigure(errors="replace")
     sys.exit(execute(sys.argv[1:] if arguments is None else arguments))
 
 
@@ -37,12 +40,13 @@ def execute(arguments: list[str]) -> int:
     except (Exception, KeyboardInterrupt) as error:
         failure = _explained(error)
         result = failure.result | {"error": str(failure)}
-    if as_json:
-        print(_strict_json(result))
-    elif failure is None or failure.result:
-        from timeloom.jobs.summaries import print_summary
+    with _reader_may_leave():
+        if as_json:
+            print(_strict_json(result))
+        elif failure is None or failure.result:
+            from timeloom.jobs.summaries import print_summary
 
-        print_summary(command, result)
+            print_summary(command, result)
     status = _fail(failure) if failure else 0
     if result_file:
         from timeloom.pipeline.storage import Location
@@ -68,7 +72,6 @@ def _explained(error: BaseException) -> TimeloomError:
 
 
 def _fail(error: TimeloomError) -> int:
-    sys.stdout.flush()
     print(f"error: {error}", file=sys.stderr)
     return error.exit_status
 
@@ -85,6 +88,16 @@ def _value_of(flag: str, arguments: list[str]) -> str | None:
 def _strict_json(result: dict[str, Any]) -> str:
     """A number that is not finite becomes null."""
     return json.dumps(json.loads(json.dumps(result), parse_constant=lambda _: None))
+
+
+@contextmanager
+def _reader_may_leave() -> Iterator[None]:
+    """Print and flush. A pipe that is closed early, as by `head`, leaves the work no less done."""
+    try:
+        yield
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes again as it exits.
 
 
 class _Messages(logging.Handler):

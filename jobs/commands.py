@@ -14,12 +14,17 @@ from timeloom.pipeline.settings import merged
 Result = dict[str, Any]
 
 _PYTHON_ONLY = {"spark", "to", "on_metrics"}
+_SWITCHES = {"overwrite", "resume"}
+"""No setting checks these, and the text "no" would count as true."""
 
 
 def run_command(command: str, flags: dict[str, Any]) -> Result:
     for name in flags.keys() & {"map", "conf"}:
         flags[name] = _pairs(name, flags[name])
-    values = merged(*parse_assignments(flags.pop("set", [])), flags)
+    assigned = merged(*parse_assignments(flags.pop("set", [])))
+    for name in assigned.keys() & _SWITCHES:
+        raise UsageError(f'"{name}" is not a setting. Give the flag --{name}, or leave it out.')
+    values = merged(assigned, flags)
     for name in values.keys() & _PYTHON_ONLY:
         raise UsageError(f'unknown setting "{name}"')
     return _COMMANDS[command](**values)

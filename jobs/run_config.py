@@ -66,6 +66,8 @@ class RunConfig(Settings):
             )
         if self.timeline and self.collect:
             raise ValueError("`collect` already writes a timeline, so leave out the section `timeline`")
+        if "online" in self.train:
+            raise ValueError("a run learns from its dataset, so leave out `train.online`")
         if self.rollout and not (self.rollout.env or self.collect):
             raise ValueError("`rollout` needs an `env`")
         if self.publish and self.publish.guardrails and self.evaluate.guardrails:

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable
 from importlib.metadata import version
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import ValidationError
 
@@ -13,6 +13,8 @@ from timeloom.pipeline.progress import log
 from timeloom.pipeline.storage import Location
 
 Result = dict[str, Any]
+
+_FORMAT_VERSION = 1
 
 
 class _Stage(Record):
@@ -24,8 +26,8 @@ class _Stage(Record):
 
 
 class _Run(Record):
-    kind: str = "run"
-    format_version: int = 1
+    kind: Literal["run"]
+    format_version: int
     stages: dict[str, _Stage] = {}
 
 
@@ -51,10 +53,12 @@ class Ledger:
         model: type[Manifest],
         inputs: list[Any],
         work: Callable[[bool], Result],
+        checkpoint: Location | None = None,
     ) -> Result:
         """Do `work` unless its output is there, made from the same `inputs`. None among them is unknown.
 
         `work` may replace the output, and is told whether it was interrupted earlier with these inputs.
+        A failure that leaves a `checkpoint` counts as an interruption.
         """
         digest = None if None in inputs else content_id(version("timeloom"), *inputs)
         earlier, present = self._stages.get(name), _manifest_digest(folder, model)
@@ -68,29 +72,38 @@ class Ledger:
             raise UsageError(
                 f"the inputs of {name} {why} since {folder} was written. Replace it with --overwrite."
             )
+        saved = _stamp(checkpoint)
         self._write(name, _Stage(inputs=digest))
         try:
             result = work(was_interrupted)
-        except TimeloomError:  # The earlier output is as it was, so its entry still holds.
-            self._write(name, earlier)
+        except TimeloomError:
+            if _stamp(checkpoint) in (None, saved):  # All is as it was, so the earlier entry still holds.
+                self._write(name, earlier)
             raise
         self._write(name, _Stage(inputs=digest, manifest=_manifest_digest(folder, model), result=result))
         return result | {"skipped": False}
 
     def _read(self) -> dict[str, _Stage]:
         try:
-            return dict(_Run.model_validate_json(self._file.read()).stages)
+            run = _Run.model_validate_json(self._file.read())
         except ValidationError:
             if self._overwrite:
                 return {}
-            raise DataError(f"{self._file} is damaged. Run every stage again with --overwrite.") from None
+            raise DataError(
+                f"{self._file} is not the record of a run, or is damaged. "
+                "Choose another folder, or run every stage with --overwrite."
+            ) from None
+        if run.format_version > _FORMAT_VERSION:
+            raise DataError(f"{self._file} has format version {run.format_version}. Upgrade Timeloom.")
+        return dict(run.stages)
 
     def _write(self, name: str, stage: _Stage | None) -> None:
         self._stages.pop(name, None)
         if stage:
             self._stages[name] = stage
         if self._stages:
-            self._file.write(_Run(stages=self._stages).model_dump_json(indent=1).encode())
+            run = _Run(kind="run", format_version=_FORMAT_VERSION, stages=self._stages)
+            self._file.write(run.model_dump_json(indent=1).encode())
         else:
             self._file.remove()
             self._output.remove_if_empty()
@@ -118,6 +131,10 @@ def _file_digest(file: Location) -> str:
             return hashlib.file_digest(stream, "sha256").hexdigest()
 
     return file.ask("read", digest)
+
+
+def _stamp(file: Location | None) -> str | None:
+    return _file_digest(file) if file and file.exists() else None
 
 
 def _manifest_digest(folder: Location, model: type[Manifest]) -> str | None:

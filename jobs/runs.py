@@ -1,6 +1,6 @@
 """`run`: every stage, from one config."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from importlib.metadata import version
 from typing import Any
 
@@ -13,11 +13,13 @@ from timeloom.jobs.run_ledger import Ledger, Result, fingerprint
 from timeloom.pipeline import spark
 from timeloom.pipeline.artifacts import read_manifest
 from timeloom.pipeline.dataset import DatasetManifest
+from timeloom.pipeline.errors import DataError, TimeloomError
+from timeloom.pipeline.progress import log
 from timeloom.pipeline.schema import TimelineManifest
 from timeloom.pipeline.storage import Location, PathLike
 from timeloom.rl.cpe.report import Report
 from timeloom.rl.model_files import ModelManifest
-from timeloom.rl.training.checkpoints import CHECKPOINT, WORKSHOP
+from timeloom.rl.training.checkpoints import CHECKPOINT, WORKSHOP, latest_checkpoint
 
 
 def run(
@@ -27,26 +29,27 @@ def run(
 
     `config` is a YAML file, a built-in name or a mapping; `settings` are laid over it. See `RunConfig`.
     A stage whose inputs provably did not change is skipped. Replacing any other's output needs `overwrite`.
+    If a stage fails, the error's `result` has the results up to it.
     """
     chosen, folder = load_config(config, settings), Location.of(output)
     ledger = Ledger(folder, overwrite)
     timeline, dataset, model, report = (folder / name for name in ("timeline", "dataset", "model", "report"))
     results: dict[str, Result] = {}
-    if chosen.collect:
-        results["collect"] = _collect(chosen, ledger, timeline)
-    elif chosen.timeline:
-        results["timeline"] = _timeline(chosen, ledger, timeline)
-    results["prepare"] = _prepare(chosen, ledger, timeline.url if results else str(chosen.input), dataset)
-    results["train"] = _train(chosen, ledger, dataset, model)
-    results["evaluate"] = _evaluate(chosen, ledger, dataset, model, report)
-    if chosen.rollout:
-        results["rollout"] = _rollout(chosen, model, results["evaluate"])
-    if chosen.publish:
-        gate = {"require": report.url, "guardrails": {}, "overwrite": True}  # The report has the guardrails.
+    source = timeline.url if chosen.collect or chosen.timeline else str(chosen.input)
+    stages: dict[str, Callable[[], Result]] = {
+        "collect": lambda: _collect(chosen, ledger, timeline),
+        "timeline": lambda: _timeline(chosen, ledger, timeline),
+        "prepare": lambda: _prepare(chosen, ledger, source, dataset),
+        "train": lambda: _train(chosen, ledger, dataset, model),
+        "evaluate": lambda: _evaluate(chosen, ledger, dataset, model, report),
+        "rollout": lambda: _rollout(chosen, model, results["evaluate"]),
+        "publish": lambda: _publish(chosen, model, report),
+    }
+    for name in (name for name in stages if getattr(chosen, name) is not None):
         try:
-            results["publish"] = rl.export(model.url, **chosen.publish.model_dump(exclude_unset=True) | gate)
-        except rl.RefusedError as error:
-            error.result = results | {"publish": error.result}
+            results[name] = stages[name]()
+        except TimeloomError as error:
+            error.result = results | {name: error.result | {"error": str(error)}}
             raise
     return results
 
@@ -88,12 +91,24 @@ def _train(config: RunConfig, ledger: Ledger, dataset: Location, output: Locatio
     code = None if settings.get("network", {}).get("module") else version("torch")
     dataset_id = read_manifest(dataset, DatasetManifest).dataset_id
     inputs = [settings, code, dataset_id, fingerprint(settings.get("warm_start"))]
+    checkpoint = output / WORKSHOP / CHECKPOINT
 
     def work(was_interrupted: bool) -> Result:
-        resume = was_interrupted and (output / WORKSHOP / CHECKPOINT).exists()
-        return rl.train(dataset.url, output.url, overwrite=not resume, resume=resume, **settings)
+        resume = was_interrupted and checkpoint.exists() and _can_resume(output)
+        try:
+            return rl.train(dataset.url, output.url, overwrite=not resume, resume=resume, **settings)
+        except KeyboardInterrupt:
+            raise KeyboardInterrupt("training was stopped. Give the same command again to go on.") from None
 
-    return ledger.stage("train", output, ModelManifest, inputs, work)
+    return ledger.stage("train", output, ModelManifest, inputs, work, checkpoint)
+
+
+def _can_resume(model: Location) -> bool:
+    try:
+        return latest_checkpoint(model) is not None
+    except DataError:
+        log.warning("The checkpoint in %s cannot be read, so training starts from the beginning", model)
+        return False
 
 
 def _evaluate(
@@ -120,3 +135,9 @@ def _rollout(config: RunConfig, model: Location, report: Result) -> Result:
         same |= {"env": config.collect.env, "env_args": config.collect.env_args}
     given = {key: value for key, value in config.stage("rollout").items() if value is not None}
     return rollout_model(model=model.url, **same | given)
+
+
+def _publish(config: RunConfig, model: Location, report: Location) -> Result:
+    assert config.publish
+    gate = {"require": report.url, "guardrails": {}, "overwrite": True}  # The report has the guardrails.
+    return rl.export(model.url, **config.publish.model_dump(exclude_unset=True) | gate)

@@ -141,12 +141,14 @@ def _study(result: Result) -> Lines:
 
 def _run(results: Result) -> Lines:
     for stage, result in results.items():
-        if stage not in _SUMMARIES:  # It is the error, or the audit that the error lists.
+        if stage == "error" or "error" in result:  # The message says what there is to say.
             continue
         yield f"{stage}{' (unchanged, skipped)' if result.get('skipped') else ''}"
         yield from (f"  {line}" for line in _SUMMARIES[stage](result))
-    if truth := results.get("rollout"):
-        report = results["evaluate"]
+    truth, report = results.get("rollout", {}), results.get("evaluate", {})
+    if "mean_return" in truth and (other := _other_clock(truth, report)):
+        yield f"The rollout has another {other} than the report, so their values cannot be compared"
+    elif "mean_return" in truth:
         headline = report["headline"]
         estimate = f"{_interval(headline)}, by {headline['estimator']}" if headline else "none is reliable"
         if not headline and "dm" in report["estimates"]:
@@ -162,6 +164,12 @@ def _run(results: Result) -> Lines:
                 ),
             ]
         )
+
+
+def _other_clock(truth: Result, report: Result) -> str:
+    """A report without a horizon covers whole episodes, as a rollout does by default."""
+    keys = ("gamma", "time_unit", "horizon") if report["horizon"] else ("gamma", "time_unit")
+    return " and ".join(key.replace("_", " ") for key in keys if truth[key] != report[key])
 
 
 def _table(rows: Iterable[tuple[str, ...]]) -> Lines:

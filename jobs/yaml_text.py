@@ -1,5 +1,6 @@
 """YAML without its surprises: `no`, `007` and `2026-01-31` stay text, and a repeated key is an error."""
 
+import codecs
 import re
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,16 @@ MAX_VALUES = 100_000
 _INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]*(_[0-9]{3})*)")
 _DECIMAL = re.compile(r"[-+]?(([0-9]+\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+)")
 _WORDS = {"true": True, "false": False, "null": None, "~": None, "": None}
+_OWN_TAG = "tag:yaml.org,2002:"
+_ODD_SPACE = re.compile(r"^ *(-|[\w.]+:)?\xa0", re.MULTILINE)
+"""As pasting from a web page leaves it. To YAML it is a letter."""
+
+
+class _Loader(yaml.SafeLoader):
+    """Only a tag that is written out shows in a node."""
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
+        return ""
 
 
 def config_file(config: PathLike, built_in: Path) -> Location:
@@ -36,18 +47,29 @@ def read_yaml(file: Location) -> dict[str, Any]:
         raise UsageError(f"{file} is a folder, and a config is a YAML file")
     if file.ask("read", lambda: file.fs.size(file.path)) > MAX_BYTES:
         raise UsageError(f"{file} is larger than {MAX_BYTES >> 20} MiB, the limit for a config")
-    settings = parse_yaml(file.read(), str(file))
+    content = file.read()
+    is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        settings = parse_yaml(content.decode("utf-16" if is_wide else "utf-8-sig"), str(file))
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{file}, line {line} is not text in UTF-8. Save the file as UTF-8.") from None
     if not isinstance(settings, dict):
         raise UsageError(f"{file} must hold settings, as lines of `key: value`")
     return settings
 
 
-def parse_yaml(text: str | bytes, where: str) -> Any:
+def parse_yaml(text: str, where: str) -> Any:
+    if odd := _ODD_SPACE.search(text):
+        number = text.count("\n", 0, odd.end()) + 1
+        raise UsageError(f"{where}, line {number} has a no-break space. Type a plain one in its place.")
     try:
-        return _Builder(where).value(yaml.compose(text, yaml.SafeLoader), 0)
+        return _Builder(where).value(yaml.compose(text, _Loader), 0)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UsageError(f"{where}{line} is not valid YAML: {error.problem}") from None
+        problem = ", ".join(filter(None, (error.context, error.problem)))
+        advice = ". Use spaces, not tabs." if "'\\t'" in problem else ""
+        raise UsageError(f"{where}{line} is not valid YAML: {problem}{advice}") from None
     except yaml.YAMLError as error:
         raise UsageError(f"{where} is not YAML in UTF-8: {str(error).splitlines()[0]}") from None
     except RecursionError:
@@ -81,8 +103,13 @@ class _Builder:
             raise UsageError(f"{self._where} has more than {MAX_VALUES:,} values or {MAX_DEPTH} levels")
         if node is None:
             return None
+        if node.tag and not re.fullmatch(f"{_OWN_TAG}[a-z]+", node.tag):
+            tag = node.tag.replace(_OWN_TAG, "!!")
+            raise UsageError(
+                f"{self._where}, line {node.start_mark.line + 1}: the tag {tag} is not supported"
+            )
         if isinstance(node, yaml.ScalarNode):
-            return node.value if node.style else _scalar(node.value)
+            return node.value if node.style or node.tag == f"{_OWN_TAG}str" else _scalar(node.value)
         if isinstance(node, yaml.SequenceNode):
             return [self.value(item, depth + 1) for item in node.value]
         mapping: dict[str, Any] = {}
@@ -93,8 +120,11 @@ class _Builder:
             if key.value in mapping:
                 raise UsageError(f'{place}: the key "{key.value}" is given twice')
             mapping[key.value] = self.value(item, depth + 1)
-        inherited = mapping.pop("<<") if isinstance(mapping.get("<<"), dict) else {}
-        return inherited | mapping
+        parents = mapping["<<"] if isinstance(mapping.get("<<"), list) else [mapping.get("<<")]
+        if not all(isinstance(parent, dict) for parent in parents):
+            return mapping
+        del mapping["<<"]
+        return {key: value for layer in (*reversed(parents), mapping) for key, value in layer.items()}
 
 
 def _scalar(text: str) -> Any:

@@ -27,6 +27,7 @@ def test_help_loads_nothing_heavy():
         ("collect --env CartPol-v1 --rows 5 --output x", 2, "CartPole-v1"),
         ("collect --env CartPole-v1 --rows 5 --output x --epsilon 2", 2, '"epsilon"'),
         ("collect --env CartPole-v1 --rows 5 --output x --set sed=1", 2, 'Did you mean "seed"'),
+        ("collect --env CartPole-v1 --rows 5 --output x --set overwrite=no", 2, "the flag --overwrite"),
         ("prepare --input a.csv --output x --map reward", 2, 'with "=" between'),
         ("train --data nowhere --output x", 2, "no dataset at nowhere"),
         ("train --data . --output x", 3, "not a finished Timeloom dataset"),
@@ -84,3 +85,11 @@ def test_validate_reports_faults_in_both_forms(timeloom, spark):
 
 def test_the_spark_submit_scripts_can_be_found(timeloom):
     assert (Path(timeloom("scripts").out.strip()) / "prepare.py").is_file()
+
+
+def test_a_closed_pipe_is_no_error_and_the_result_is_saved(tmp_path):
+    command = [sys.executable, "-m", "timeloom.jobs", "scripts", "--result", "r.json"]
+    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 0)
+    assert json.loads((tmp_path / "r.json").read_text())["exit_status"] == 0

@@ -1,12 +1,16 @@
 import json
+import os
+import signal
 from pathlib import Path
 
 import pytest
 
-from timeloom.jobs import run
+from timeloom.jobs import run, runs
 from timeloom.jobs.run_config import load_config
 from timeloom.jobs.run_ledger import fingerprint
-from timeloom.pipeline import UsageError
+from timeloom.jobs.summaries import print_summary
+from timeloom.pipeline import TimeloomError, UsageError
+from timeloom.rl.training.learner import Learner
 
 CONFIG = """
 collect: {env: CartPole-v1, rows: 1500}
@@ -59,6 +63,7 @@ def test_every_stage_runs_and_a_rerun_does_only_what_changed(timeloom, spark):
             '"collect.rows": input should be a valid integer',
         ),
         ({"collect": {"rows": 5}}, '"collect.env" is required'),
+        ({"input": "a", "train": {"online": {"prefill": 9}}}, "a run learns from its dataset"),
         ({}, "either `input`"),
     ],
 )
@@ -84,3 +89,56 @@ def test_a_fingerprint_follows_content_and_admits_ignorance(tmp_path):
     (tmp_path / "log.csv").write_text("1")
     assert fingerprint(str(tmp_path)) == before[0]
     assert fingerprint("table:db.logs") is None
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [('{"mine": 1}', "is not the record of a run"), ('{"kind": "run", "format_version": 2}', "Upgrade")],
+)
+def test_a_foreign_or_newer_record_is_left_alone(content, message, tmp_path):
+    (tmp_path / "run.json").write_text(content)
+    with pytest.raises(TimeloomError, match=message):
+        run({"collect": {"env": "None-v0", "rows": 1}}, tmp_path)
+    assert (tmp_path / "run.json").read_text() == content
+
+
+@pytest.mark.parametrize(
+    ("mishap", "advice", "first_step"),
+    [("store", "no answer", 6), ("ctrl-c", "same command", 9), ("damage", "same command", 1)],
+)
+def test_training_goes_on_after_a_mishap(mishap, advice, first_step, timeloom, make_dataset, monkeypatch):
+    def prepare(_, output, **__):
+        make_dataset({"state": [[0], [1]], "action": [0, 1], "reward": [0.0, 1]}, folder=output)
+        return {"rows": 2}
+
+    def update(learner, batches, usual=Learner.update):
+        steps.append(learner.step + 1)
+        if len(steps) == 8 and mishap == "store":
+            raise TimeloomError("no answer")
+        if len(steps) == 8:
+            os.kill(os.getpid(), signal.SIGINT)
+        usual(learner, batches)
+
+    steps = []
+    monkeypatch.setattr(runs.spark, "prepare", prepare)
+    monkeypatch.setattr(Learner, "update", update)
+    Path("c.yaml").write_text("input: c.yaml\ntrain: {steps: 12, checkpoint_every: 5}")
+    stopped = timeloom("run c.yaml --output out --json")
+    assert (stopped.status, stopped.json["error"].count(advice)) == (1, 1)
+    if mishap == "damage":
+        Path("out/model/_training/checkpoint.safetensors").write_text("")
+    again = timeloom("run c.yaml --output out --json").json
+    assert steps[8:] == list(range(first_step, 13))
+    assert again["train"]["steps"] == 12
+    assert "eval split" in again["evaluate"]["error"]
+
+
+def test_a_true_value_by_another_discount_is_not_shown_beside_the_estimate(capsys):
+    value = {"value": 5.0, "lower": 4.0, "upper": 6.0, "reliable": True}
+    clock = {"gamma": 0.9, "horizon": 10, "time_unit": None, "episodes": 3}
+    report = {"verdict": "better", "reasons": [], "candidates": [], "metrics": {}, "headline": None}
+    report |= clock | {"estimates": {"logged": value}}
+    truth = dict.fromkeys(["mean_return", "stderr", "mean_discounted_return", "discounted_stderr"], 7.0)
+    for gamma, is_shown in ((0.9, True), (1.0, False)):
+        print_summary("run", {"evaluate": report, "rollout": truth | clock | {"gamma": gamma}})
+        assert ("New policy, true value" in capsys.readouterr().out) == is_shown

@@ -34,7 +34,11 @@ def test_files_as_editors_save_them(tmp_path, encoding):
     ("text", "message"),
     [
         ("a: 1\na: 2", 'line 2: the key "a" is given twice'),
-        ("a: 1\n\tb: 2", "line 2 is not valid YAML"),
+        ("a: 1\n\tb: 2", "line 2 is not valid YAML.*spaces, not tabs"),
+        ("a:\n\xa0\xa0b: 2", "line 2.*no-break space"),
+        ("a:\xa01\nb: 2", "line 1.*no-break space"),
+        ("a: 1\n---\nb: 2", "expected a single document"),
+        ("a: !include b.yaml", "line 1: the tag !include"),
         ("[" * 5_000, "32"),
         ("a: &a [*a]", "32 levels"),
         (
@@ -42,7 +46,7 @@ def test_files_as_editors_save_them(tmp_path, encoding):
             "100,000 values",
         ),
     ],
-    ids=["twice", "tab", "deep", "circular", "laughs"],
+    ids=["twice", "tab", "indent", "space", "documents", "tag", "deep", "circular", "laughs"],
 )
 def test_refusals(text, message):
     with pytest.raises(UsageError, match=message):
@@ -58,3 +62,8 @@ def test_assignments():
     ]
     with pytest.raises(UsageError, match="takes key=value"):
         parse_assignments(["gamma"])
+
+
+def test_merged_mappings_yield_to_earlier_ones_and_to_own_keys():
+    text = "a: &a {x: 1, y: 1}\nb: &b {x: 2, z: 2}\nc: {<<: [*a, *b], y: !!str 3}"
+    assert parse_yaml(text, "f")["c"] == {"x": 1, "y": "3", "z": 2}
