@@ -14,15 +14,15 @@ from timeloom.pipeline.settings import merged
 Result = dict[str, Any]
 
 _PYTHON_ONLY = {"spark", "to", "on_metrics"}
-_SWITCHES = {"overwrite", "resume"}
-"""No setting checks these, and the text "no" would count as true."""
+_FLAGS_ONLY = {"overwrite", "resume", "data", "output"}
+"""No setting checks their types, and the text "no" would count as true."""
 
 
 def run_command(command: str, flags: dict[str, Any]) -> Result:
     for name in flags.keys() & {"map", "conf"}:
         flags[name] = _pairs(name, flags[name])
     assigned = merged(*parse_assignments(flags.pop("set", [])))
-    for name in assigned.keys() & _SWITCHES:
+    for name in assigned.keys() & _FLAGS_ONLY:
         raise UsageError(f'"{name}" is not a setting. Give the flag --{name}, or leave it out.')
     values = merged(assigned, flags)
     for name in values.keys() & _PYTHON_ONLY:

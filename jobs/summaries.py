@@ -1,5 +1,6 @@
 """A command's result, for a person to read."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -168,6 +169,7 @@ def _run(results: Result) -> Lines:
 
 def _other_clock(truth: Result, report: Result) -> str:
     """A report without a horizon covers whole episodes, as a rollout does by default."""
+    truth = truth | {"horizon": truth["horizon"] and math.ceil(truth["horizon"])}  # In whole time units.
     keys = ("gamma", "time_unit", "horizon") if report["horizon"] else ("gamma", "time_unit")
     return " and ".join(key.replace("_", " ") for key in keys if truth[key] != report[key])
 

@@ -2,7 +2,16 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, JsonValue, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    Field,
+    JsonValue,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    TypeAdapter,
+    ValidationError,
+    model_validator,
+)
 
 from timeloom.pipeline.settings import Fraction, Seed, Settings
 
@@ -202,7 +211,11 @@ class PolicyGradientSettings(TrainSettings):
     @model_validator(mode="before")
     @classmethod
     def _normalising_drops_the_baseline(cls, values: dict[str, object]) -> dict[str, object]:
-        return {"value_network": not values.get("normalize")} | values
+        try:  # It may still be text, such as "no".
+            normalize = TypeAdapter(bool).validate_python(values.get("normalize", False))
+        except ValidationError:
+            return values
+        return {"value_network": not normalize} | values
 
     @model_validator(mode="after")
     def _baseline_fits(self) -> Self:

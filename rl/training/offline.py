@@ -1,6 +1,7 @@
 """Experience from the training part of a dataset."""
 
 import dataclasses
+import threading
 from collections.abc import Generator
 from contextlib import closing
 
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from timeloom.pipeline.dataset import Dataset
 from timeloom.pipeline.errors import DataError
+from timeloom.pipeline.progress import log
 from timeloom.rl.batch import Batch
 from timeloom.rl.loading.batches import ShuffledBatches
 from timeloom.rl.loading.bridge import read_row_groups
@@ -22,12 +24,16 @@ from timeloom.rl.settings import PolicyGradientSettings
 from timeloom.rl.task import Task
 from timeloom.rl.training.returns import episode_returns
 
+_TOLERATED_SHARE = 0.1
+"""Of a row group, that may be left out for want of a next action without a word."""
+
 
 class DatasetFeed:
     def __init__(self, dataset: Dataset) -> None:
         self.dataset, self._manifest = dataset, dataset.manifest
         self.source, self.description = dataset.manifest.dataset_id, f"the dataset at {dataset.folder}"
         self.largest_reward = max(-dataset.manifest.reward.low, dataset.manifest.reward.high)
+        self._warned = threading.Lock()  # Taken for good by the reader thread that warns.
 
     def task(self) -> Task:
         return Task.of_dataset(self._manifest)
@@ -57,7 +63,10 @@ class DatasetFeed:
             if not algorithm.bootstraps and not settings.cpe_heads:
                 return batch
             usable = decoder.has_target(table, algorithm.needs_next_action)
-            return batch if usable.all() else batch[usable]
+            if usable.all():
+                return batch
+            self._warn_of_lost_rows(decoder.has_target(table) & ~usable, settings.algorithm)
+            return batch[usable]
 
         batches = ShuffledBatches(
             files,
@@ -73,6 +82,15 @@ class DatasetFeed:
         )
         with closing(batches):
             yield from batches
+
+    def _warn_of_lost_rows(self, lost: Tensor, algorithm: str) -> None:
+        if lost.float().mean() > _TOLERATED_SHARE and self._warned.acquire(blocking=False):
+            log.warning(
+                "%s leaves out many rows of %s, which have a next state but no next action. "
+                "To learn from them, set maxq=true and, in cql, logged_share=0.",
+                algorithm,
+                self.description,
+            )
 
     def _check_probabilities(self, batch: Batch, algorithm: str) -> None:
         if batch.action_probability is None or not (batch.action_probability > 0).all():

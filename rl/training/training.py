@@ -81,7 +81,10 @@ def train_online(
     folder = Location.of(output)
     checkpoint = _claim(folder, overwrite, resume)
     given = merged(checkpoint[0].config if checkpoint else {}, settings)
-    online = parse_settings(OnlineSettings, given.get("online") or {}, "online.")
+    own = given.get("online")  # Anything but a mapping is refused below, with the other settings.
+    online = parse_settings(
+        OnlineSettings, dict(own) if isinstance(own, Mapping | OnlineSettings) else {}, "online."
+    )
     with Simulator(env, env_args=online.env_args) as probe:
         kind = _online_kind(probe.environment, given.get("algorithm"))
     chosen = _settings(settings, checkpoint, kind, online=True)

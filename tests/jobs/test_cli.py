@@ -31,6 +31,7 @@ def test_help_loads_nothing_heavy():
         ("prepare --input a.csv --output x --map reward", 2, 'with "=" between'),
         ("train --data nowhere --output x", 2, "no dataset at nowhere"),
         ("train --data . --output x", 3, "not a finished Timeloom dataset"),
+        ("train --env CartPole-v1 --output x --set online=3", 2, 'setting "online"'),
         ("train --output x", 2, "either --data"),
         ("evaluate --data d --output x", 2, "--data and --model"),
         ("run cartpol --output x", 2, "built-in ones are: cartpole"),

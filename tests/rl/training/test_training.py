@@ -12,6 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from timeloom.pipeline import DataError, TimeloomError, UsageError
 from timeloom.pipeline.features.feature import Feature
 from timeloom.rl import load_policy, train
+from timeloom.rl.algorithms.registry import resolve_settings
 from timeloom.rl.model_files import load_model
 
 SMALL = {"steps": 20, "batch_size": 16, "network": {"hidden": [8]}, "device": "cpu"}
@@ -152,6 +153,20 @@ def test_it_leaves_torch_as_it_found_it(data, tmp_path):
     load_policy(tmp_path)
     assert torch.equal(torch.get_rng_state(), before[0])
     assert torch.get_num_threads() == before[1]
+
+
+def test_rows_left_out_for_want_of_a_next_action_get_one_warning(make_dataset, tmp_path, caplog):
+    columns = {"state": np.eye(4), "action": [0, 1, 0, 1], "next_action": [-1] * 4, "reward": np.ones(4)}
+    dataset = make_dataset(columns | {"terminal": [True, False] * 2}, groups=[2, 2])
+    for maxq, warnings in ((True, 0), (False, 1)):
+        train(dataset, tmp_path, overwrite=True, algorithm="dqn", maxq=maxq, **SMALL)
+        assert caplog.text.count("no next action") == warnings
+
+
+@pytest.mark.parametrize(("normalize", "has_baseline"), [("no", True), ("yes", False)])
+def test_only_normalising_drops_the_baseline(normalize, has_baseline):
+    settings = resolve_settings({"algorithm": "ppo", "normalize": normalize}, "discrete")
+    assert settings.value_network == has_baseline
 
 
 def test_policy_gradients_need_probabilities(make_dataset, tmp_path):
