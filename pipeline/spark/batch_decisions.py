@@ -48,12 +48,15 @@ class Decider:
             for start in range(0, len(batch), size):
                 rows = batch.slice(start, size).drop_columns(INPUT)
                 uniform = _matrix(rows[UNIFORM]) if UNIFORM in rows.schema.names else None
-                results = self._decide(next(densify([sparse.slice(start, size)])), uniform)
+                piece = sparse.slice(start, size)
+                results = self._decide(piece, next(densify([piece])), uniform)
                 for field, values in zip(RESULTS, results, strict=True):
                     rows = rows.append_column(field, pa.array(values, field.type))
                 yield rows
 
-    def _decide(self, dense: pa.RecordBatch, uniform: Numbers | None) -> tuple[Any, Any, Any]:
+    def _decide(
+        self, sparse: pa.RecordBatch, dense: pa.RecordBatch, uniform: Numbers | None
+    ) -> tuple[Any, Any, Any]:
         known, rows = self.signature, np.arange(len(dense))
         inputs = {"features": _matrix(dense["state"])} | _choices(dense, known)
         answer = self.policy(inputs.copy(), _ids(dense, known)).astype(np.float64)
@@ -70,10 +73,28 @@ class Decider:
             choice = dense["action"].to_numpy() if uniform is None else draw_choices(chances, uniform)
             return choice, as_lists(chances), np.where(choice == NO_ACTION, 0, chances[rows, choice])
         choice = np.full(len(dense), NO_ACTION) if uniform is None else draw_choices(chances, uniform)
-        action = _matrix(dense["action"]) if uniform is None else inputs["candidates"][rows, choice]
         # A candidate that is listed twice is one action, with both probabilities.
-        same = (inputs["candidates"] == action[:, None]).all(axis=2)
-        return choice, as_lists(chances), (chances * same).sum(axis=1).clip(max=1)
+        offered = np.zeros(chances.shape, np.uint64)
+        offered[inputs["allowed"]] = _digests(sparse["candidates"].flatten())
+        action = _digests(sparse["action"]) if uniform is None else offered[rows, choice]
+        return choice, as_lists(chances), (chances * (offered == action[:, None])).sum(axis=1).clip(max=1)
+
+
+def _digests(actions: pa.MapArray) -> NDArray[np.uint64]:
+    """Equal for actions that a log holds as one. Features that the model does not use tell them apart too."""
+    offsets = actions.offsets.to_numpy()
+    keys, values = actions.values[offsets[0] : offsets[-1]].flatten()
+    bits = values.fill_null(0).to_numpy().astype(np.float32)
+    entries = _mixed(_mixed(keys.to_numpy().astype(np.uint64)) + bits.view(np.uint32)) * (bits != 0)
+    totals = np.concatenate([np.zeros(1, np.uint64), entries.cumsum()])
+    return np.diff(totals[offsets - offsets[0]])
+
+
+def _mixed(numbers: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """The finaliser of SplitMix64."""
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        numbers = (numbers ^ (numbers >> np.uint64(shift))) * np.uint64(factor)
+    return numbers
 
 
 def _densifier(known: Signature) -> Densifier:

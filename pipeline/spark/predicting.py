@@ -21,7 +21,7 @@ from timeloom.pipeline.spark.decisions import as_requests, decide, scorable, sco
 from timeloom.pipeline.spark.selection import in_range
 from timeloom.pipeline.spark.sources.reading import read_source
 from timeloom.pipeline.spark.stages import Table, audited, session_for, set_aside
-from timeloom.pipeline.spark.working import STATE_COLUMNS, is_kept, named
+from timeloom.pipeline.spark.working import STATE_COLUMNS, has_entries, holds, is_kept, named
 from timeloom.pipeline.spark.writing import write_rows
 from timeloom.pipeline.storage import PathLike
 
@@ -83,7 +83,8 @@ def _write_decisions(
     with progress("Checking the rows"):
         total, faulty = rows.agg(F.count("*"), F.count(_REASON)).collect()[0]
         if faulty and (settings.on_bad_rows == "fail" or faulty == total):
-            raise _undecidable(bad, faulty, total)
+            fix = "Fix the table, or set the rows aside with --on-bad-rows quarantine."
+            raise _undecidable(bad, faulty, total, fix)
         if not total:
             raise DataError(f"the table has no rows{' in the date range' if settings.has_dates else ''}")
         _check_fit(good, source.names, decider.signature)
@@ -112,12 +113,7 @@ def _write_scores(
         _check_probabilities(found)
         rows, known = scorable(steps.frame.where(is_kept())), decider.signature
         _check_fit(rows, steps.source.names, known)
-        is_known = (
-            F.col("action").isin(*known.action_names) if known.action_kind == "discrete" else F.lit(True)
-        )
-        count, familiar = rows.agg(F.count("*"), F.count_if(is_known)).collect()[0]
-        if not familiar:
-            raise DataError(f"the log has none of the model's actions: {listing(known.action_names)}")
+        count = _count_scorable(rows, known)
         with progress("Scoring"), start_draft() as draft:
             write_rows(score(rows, decider, settings), count, draft.folder)
             quarantine = set_aside(steps, found, draft)
@@ -128,6 +124,25 @@ def _write_scores(
     return found.result | counts | {"quarantine": quarantine, "notes": found.result["notes"] + notes}
 
 
+def _count_scorable(rows: DataFrame, known: Signature) -> int:
+    """Where the policy cannot act, its weight would be 0, and the estimates would leave those users out."""
+    is_known, is_stuck = F.lit(True), F.lit(False)
+    if known.action_kind == "discrete":
+        is_known = F.col("action").isin(*known.action_names)
+        if "possible_actions" in rows.columns:
+            has_known = F.arrays_overlap("possible_actions", F.lit(list(known.action_names)))
+            is_stuck = has_entries("possible_actions") & ~holds(has_known)
+    count, familiar, stuck = rows.agg(F.count("*"), F.count_if(is_known), F.count_if(is_stuck)).collect()[0]
+    if not familiar:
+        raise DataError(f"the log has none of the model's actions: {listing(known.action_names)}")
+    if stuck:
+        bad = rows.where(is_stuck).withColumn(_REASON, F.lit("the model knows none of its possible_actions"))
+        raise _undecidable(
+            bad, stuck, count, "Take their episodes out of the log, or train on their actions."
+        )
+    return int(count)
+
+
 def _manifest(decider: Decider, rows: int, names: Names, settings: PredictSettings) -> PredictionsManifest:
     known = decider.signature
     if known.action_kind == "continuous":
@@ -136,15 +151,13 @@ def _manifest(decider: Decider, rows: int, names: Names, settings: PredictSettin
     return PredictionsManifest(model_id=known.model_id, rows=rows, names=names, config=settings.recorded())
 
 
-def _undecidable(bad: DataFrame, faulty: int, total: int) -> DataError:
+def _undecidable(bad: DataFrame, faulty: int, total: int, fix: str) -> DataError:
     keys = [name for name in _KEYS if name in bad.columns]
     lines = [f"no decision can be made for {faulty:,} of {total:,} rows"]
     for row in bad.select(*keys, _REASON).orderBy(*keys, _REASON).take(_EXAMPLES):
         place = ", ".join(f"{key} {row[key]}" for key in keys) or "a row"
         lines.append(f"  {place[:150]}: {row[_REASON][:300]}")
-    return DataError(
-        "\n".join([*lines, "Fix the table, or set the rows aside with --on-bad-rows quarantine."])
-    )
+    return DataError("\n".join([*lines, fix]))
 
 
 def _check_probabilities(found: Audit) -> None:

@@ -6,15 +6,18 @@ import os
 import random
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping
+from datetime import datetime
 from functools import lru_cache
 from itertools import accumulate, compress
 from typing import Any, NamedTuple
+from uuid import UUID
 
 import numpy as np
 from numpy.typing import NDArray
 
 from timeloom.pipeline.errors import DataError, UsageError, listing
 from timeloom.pipeline.exploration import TruncatedGaussian
+from timeloom.pipeline.identifiers import feature_id
 from timeloom.rl.serving.requests import FeatureReader, list_inputs
 from timeloom.rl.serving.runtime import Arrays, Ids, Runtime, read_policy_file
 
@@ -62,21 +65,23 @@ class Predictor:
         allowed: Iterable[str | int] | None = None,
         *,
         candidates: Iterable[Features] | None = None,
-        mdp_id: str | int | None = None,
-        sequence_number: int | str | None = None,
+        mdp_id: str | int | UUID | None = None,
+        sequence_number: int | str | datetime | None = None,
     ) -> Decision:
         """Draw an action as the policy does, exploration included.
 
         `features` has values by name or id; what is absent, None or not finite is missing. `allowed`
         restricts discrete actions, and a parametric policy chooses among `candidates`. `mdp_id` and
-        `sequence_number` go into the log row as they are.
+        `sequence_number` go into the log row; a UUID or a datetime as its text.
         """
         vector, (logged,), lists = self._state.read((features,))
         row: dict[str, Any] = {"model_id": self.model_id, "state_features": logged}
         if mdp_id is not None:
-            row["mdp_id"] = mdp_id
+            row["mdp_id"] = mdp_id if type(mdp_id) is str else _plain(mdp_id)
         if sequence_number is not None:
-            row["sequence_number"] = sequence_number
+            row["sequence_number"] = (
+                sequence_number if type(sequence_number) is int else _plain(sequence_number)
+            )
         inputs = {"features": np.frombuffer(vector, np.float32)[None]}
         ids = list_inputs(lists, row) if lists or self._has_lists else None
         action: Any
@@ -120,6 +125,9 @@ class Predictor:
         ):
             raise TypeError
         names = dict.fromkeys(map(str, allowed))
+        is_flags = all(name in (0, 1) for name in allowed) and len(allowed) == len(self.action_names)
+        if is_flags and len(names) < len(allowed):  # A mask of 0 and 1, as Gymnasium gives one.
+            raise TypeError
         mask = np.array([[name in names for name in self.action_names]])
         if not mask.any():
             given = f"only has {listing(names)}" if names else "is empty"
@@ -145,6 +153,11 @@ class Predictor:
         chances, at = self._draw(inputs, ids)
         # A candidate that is listed twice is one action, with both probabilities.
         same = (vectors[0] == vectors[0, at]).all(axis=1).tolist()
+        if same.count(True) > 1:  # The log also tells them apart by features that this model does not use.
+            chosen = _as_logged(logged[at])
+            same = [
+                is_alike and _as_logged(each) == chosen for is_alike, each in zip(same, logged, strict=True)
+            ]
         row["action"], row["possible_actions"] = logged[at], logged
         row["action_probability"] = min(sum(compress(chances, same)), 1.0)
         row["action_probabilities"] = dict(zip(positions, chances, strict=True))
@@ -170,6 +183,19 @@ class Predictor:
 def _all_of(count: int) -> tuple[NDArray[np.bool_], list[str]]:
     """The mask that allows so many candidates, and their names in a log."""
     return np.ones((1, count), np.bool_), list(map(str, range(count)))
+
+
+def _plain(key: object) -> object:
+    """As a value of JSON."""
+    if isinstance(key, np.number):
+        return key.item()
+    return key if isinstance(key, int | float) else str(key)
+
+
+def _as_logged(candidate: dict[str, Any]) -> dict[int, object]:
+    """As a dataset will hold it: by id, in float32, and without zeros."""
+    values = (value if isinstance(value, str) else np.float32(value) for value in candidate.values())
+    return {feature_id(name): value for name, value in zip(candidate, values, strict=True) if value}
 
 
 def _is_collection(given: object) -> bool:

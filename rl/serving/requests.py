@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal
 from functools import lru_cache
 from itertools import chain
-from math import isfinite, isnan
+from math import isfinite
 from numbers import Integral, Real
 from operator import itemgetter
 from typing import Any, Literal, NamedTuple
@@ -102,7 +102,7 @@ class FeatureReader:
                 vector[column] = logged[name] = value
                 continue
             feature = self._find(key)
-            if value is None or (type(value) is float and isnan(value)):
+            if value is None or (isinstance(value, float | np.floating) and not isfinite(value)):
                 continue
             kind = feature.kind or _kind_of(value)
             if kind in _LIST_COLUMNS:

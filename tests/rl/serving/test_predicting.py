@@ -3,6 +3,7 @@ import math
 from collections import Counter
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from scipy.stats import kstest, truncnorm
@@ -11,7 +12,10 @@ from timeloom.jobs import predict
 from timeloom.jobs.cli import execute
 from timeloom.pipeline import DataError, UsageError
 from timeloom.pipeline.identifiers import category_code, feature_id
+from timeloom.pipeline.spark.batch_decisions import INPUT, PROBABILITY, Decider
 from timeloom.rl import Predictor, evaluate_scores, load_policy
+from timeloom.rl.serving.batches import BatchPolicy
+from timeloom.rl.serving.runtime import read_policy_file
 
 STATES = [
     {"age": 31.5, "Plan": "café", "flag": True, "seen": ["shoe", 3, 99, -4], "liked": {1: 0.5, 2: -3, 5: 2}},
@@ -113,6 +117,30 @@ def test_candidates_of_any_number_get_the_predictors_probabilities(spark, export
         assert ours["action_probability"] == pytest.approx(blue if is_blue else 1 - blue, abs=1e-6)
     scores = [row["target_probability"] for row in read(tmp_path / "scores", "mdp_id")]
     assert scores == pytest.approx([row["action_probability"] for row in log], abs=1e-6)
+
+
+def test_candidates_are_one_action_only_if_the_log_holds_them_as_one(exported):
+    policy, price = BatchPolicy(*read_policy_file(exported["parametric"][1])), feature_id("price")
+    twins = [{price: 2, -5: 1}, {price: 2, -5: 2}, {-5: 1, 8: 0, price: 2}]
+    action = pa.map_(pa.int64(), pa.float64())
+    kind = pa.struct({"state": action, "action": action, "candidates": pa.list_(action)})
+    cases = [([{}], 0), (twins, 0), (twins, 1), (twins[:2], 1)]
+    rows = pa.array([{"state": {}, "action": each[at], "candidates": each} for each, at in cases], kind)
+
+    [scored] = Decider(policy, policy.signature)([pa.record_batch({INPUT: rows}).slice(1)])
+
+    assert scored[PROBABILITY].to_pylist() == pytest.approx([2 / 3, 1 / 3, 1 / 2])
+
+
+def test_a_log_with_rows_in_which_the_policy_cannot_act_is_not_scored(spark, exported, tmp_path):
+    row = {"sequence_number": 0, "state_features": {"age": 3}, "reward": 1, "action_probability": 0.5}
+    log = [
+        row | {"mdp_id": "a", "action": "push", "possible_actions": ["push", "sms"]},
+        row | {"mdp_id": "b", "action": "sms", "possible_actions": ["call", "sms"]},
+    ]
+    with pytest.raises(DataError, match=r"1 of 2 rows\n  mdp_id b.*knows none of its possible_actions"):
+        predict(exported["discrete"][1], write(tmp_path / "log.jsonl", log), tmp_path / "out", scores=True)
+    assert not (tmp_path / "out").exists()
 
 
 def test_continuous_decisions_from_a_model_folder_have_their_true_density(spark, exported, tmp_path):

@@ -3,7 +3,9 @@ import math
 import subprocess
 import sys
 from collections import Counter
+from datetime import UTC, datetime
 from decimal import Decimal
+from uuid import UUID
 
 import numpy as np
 import onnx
@@ -59,6 +61,33 @@ def test_a_candidate_that_is_listed_twice_has_both_probabilities(exported, predi
     found = {each.action["colour"]: each.probability for each in decisions}
     assert found == pytest.approx({"red": wanted[0] + wanted[2], "blue": wanted[1]}, abs=1e-6)
     assert decisions[0].log_row["possible_actions"] == offers
+
+
+def test_candidates_that_only_the_log_tells_apart_keep_their_own_probabilities(predictors):
+    offers = [{"price": 2.0, "item": "a"}, {"price": 2, "item": "b"}, {"price": 2, "Item": "a", "new": 0}]
+
+    decisions = [predictors["parametric"].decide({"age": 30}, candidates=offers) for _ in range(50)]
+
+    found = {each.action is offers[1]: each.probability for each in decisions}
+    assert found == pytest.approx({True: 1 / 3, False: 2 / 3})
+
+
+@pytest.mark.parametrize("value", [math.inf, np.float32("nan"), np.float64("nan")])
+def test_text_and_lists_are_missing_as_numbers_are(predictors, value):
+    row = predictors["discrete"].decide({"age": 3, "plan": value, "seen": value}).log_row
+    assert (row["state_features"], "state_id_list_features" in row) == ({"age": 3}, False)
+
+
+@pytest.mark.parametrize(
+    ("given", "logged"),
+    [
+        ((np.int64(7), np.int32(2)), [7, 2]),
+        ((UUID(int=0), datetime(2024, 5, 1, 9, tzinfo=UTC)), [str(UUID(int=0)), "2024-05-01 09:00:00+00:00"]),
+    ],
+)
+def test_a_rows_keys_are_plain_json(predictors, given, logged):
+    row = predictors["discrete"].decide({}, mdp_id=given[0], sequence_number=given[1]).log_row
+    assert json.loads(json.dumps([row["mdp_id"], row["sequence_number"]])) == logged
 
 
 def test_continuous_noise_is_a_gaussian_truncated_to_the_bounds(exported, predictors):
@@ -123,6 +152,7 @@ def test_what_is_logged_is_what_the_model_saw(dicts):
         ("discrete", {}, {"allowed": ["sms"]}, "`allowed` only has sms. The model's are email, none, push"),
         ("discrete", {}, {"allowed": "push"}, "allowed must be a list"),
         ("discrete", {}, {"allowed": [True, False, True]}, "allowed must be a list"),
+        ("discrete", {}, {"allowed": np.int8([1, 0, 1])}, "allowed must be a list"),
         ("discrete", {}, {"candidates": [{}]}, "this policy is discrete"),
         ("parametric", {}, {}, "this policy is parametric"),
         ("parametric", {}, {"candidates": []}, "`candidates` is empty"),
