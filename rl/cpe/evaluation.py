@@ -107,6 +107,11 @@ def _check_model(dataset: Dataset, saved: SavedModel, settings: EvaluateSettings
             f"q_model is heads, but the model at {saved.folder} has no CPE heads. "
             "Train it with --set cpe_heads=true, or leave q_model at fqe."
         )
+    if settings.q_model == "heads" and saved.model.settings.reward_boost:
+        raise UsageError(
+            f"the CPE heads of the model at {saved.folder} learned boosted rewards, and a report is in "
+            "logged ones. Leave q_model at fqe."
+        )
 
 
 def _clock(dataset: Dataset, models: list[SavedModel], settings: EvaluateSettings) -> Clock:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from timeloom.rl.cpe.episodes import Fit, Scores
-from timeloom.rl.cpe.estimators import ESTIMATORS, Estimator, relative, simulated_mean
+from timeloom.rl.cpe.estimators import ESTIMATORS, Estimator, episode_mean, ratios, relative, simulated_mean
 from timeloom.rl.cpe.intervals import Bootstrap, Sampled
 from timeloom.rl.cpe.overlap import Overlap
 
@@ -99,7 +99,22 @@ def _model_fits(scores: Scores, logged: Judged, bootstrap: Bootstrap, trust: Tru
             simulation = replace(simulation, doubt=strays if (scores.unknown or 0) > MAX_UNKNOWN else None)
             if replay.below + replay.above <= _SOUND_REPLAY * np.ptp(logged.possible):
                 value = Fit(value.margin, value.doubt or simulation.doubt, simulation.below, simulation.above)
+        below, above = _hidden_causes(scores, bootstrap)
+        simulation = replace(simulation, below=simulation.below + below, above=simulation.above + above)
     return {"dm": value, "model_based": simulation, "step_dm": scores.reward_fit}
+
+
+def _hidden_causes(scores: Scores, bootstrap: Bootstrap) -> tuple[float, float]:
+    """How far the policy's rewards clearly fall below, or lie above, those that the features predict.
+
+    If the logger acted on more than the features, a model credits the action with that. Weights do not.
+    """
+    if scores.reward_logged is None:
+        return 0.0, 0.0
+    episodes = scores.episodes
+    errors = episodes.discount * ratios(episodes) * (scores.reward - scores.reward_logged)
+    lower, upper = np.nan_to_num(bootstrap(episode_mean(episodes, episodes.total(errors))).interval())
+    return -lower if upper < 0 else 0.0, upper if lower > 0 else 0.0
 
 
 def _cross_checked(judged: dict[str, Judged], overlap: Overlap) -> dict[str, Judged]:

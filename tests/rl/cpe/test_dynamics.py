@@ -161,3 +161,28 @@ def test_any_small_log_gets_a_sound_report(make_dataset, fit, seed):
     assert report["verdict"] == "inconclusive"
     assert all(each["reliable"] != bool(each["reason"]) for each in report["estimates"].values())
     assert 1 <= report["estimates"].get("model_based", {"value": 1})["value"] <= 3 + 1e-6
+
+
+def test_what_only_the_logger_saw_is_not_credited_to_the_action(make_dataset, fit):
+    """The logger favours action 1 for keen users, who pay 1. The action itself costs 0.2."""
+    random, steps, rows = np.random.default_rng(0), 14, 800 * 14
+    step, is_keen = np.arange(rows) % steps, random.random(rows) < 0.5
+    chance = np.where(is_keen, 0.8, 0.2)
+    action = (random.random(rows) < chance) * 1
+    state = np.column_stack([step / steps, random.integers(2, size=rows)])
+    columns = {
+        "mdp_id": np.arange(rows) // steps,
+        "sequence_number": step,
+        "terminal": step == steps - 1,
+        "state": state,
+        "next_state": np.roll(state, -1, 0),
+        "action": action,
+        "next_action": np.roll(action, -1),
+        "reward": is_keen - 0.2 * action,
+        "action_probability": np.where(action, chance, 1 - chance),
+    }
+    data = make_dataset(columns, splits=("train", "eval"))
+    report = evaluate(data, fit(data), fit_steps=400)
+    assert report["action_shares"][1]["target"] == 1
+    assert report["verdict"] != "better"
+    assert report["estimates"]["model_based"]["lower"] < 0.3 * (1 - 0.9**steps) / (1 - 0.9)
