@@ -81,8 +81,11 @@ class Bench:
             with drafting(folder, ModelManifest, overwrite=True) as draft:
                 publish_model(draft, model, steps=0, dataset_id=None)
             return folder
+        learner = {"algorithm": "dqn" if self.task.actions else "td3_bc", "target_rate": 0.05}
+        if not log.startswith("random"):  # Nothing else keeps its values bounded on narrow logs.
+            learner["network"] = {"layer_norm": True}
         source, settings = {
-            "learned": (log, {"algorithm": "dqn" if self.task.actions else "td3_bc", "target_rate": 0.05}),
+            "learned": (log, learner),
             "expert": ("greedy-window", {"algorithm": "bc"}),
             "untrained": ("random-small", {"algorithm": "bc", "steps": 1}),
         }[policy]
