@@ -10,6 +10,8 @@ from timeloom.pipeline.storage import PathLike
 def collect_with_model(
     env: str, rows: int, output: PathLike, policy: str | None = None, temperature: Any = None, **settings: Any
 ) -> dict[str, Any]:
+    if not isinstance(policy, str | None):
+        raise UsageError(f"policy is the path of a model, not {policy!r}")
     if policy is None and temperature is not None:
         raise UsageError("a temperature needs a model: give it with --policy")
     softmax = {} if temperature is None else {"kind": "softmax", "temperature": temperature}

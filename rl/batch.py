@@ -23,6 +23,8 @@ class Batch:
     next_state: Tensor
     next_action: Tensor
     """Arbitrary, but valid, where there is none."""
+    has_next_action: Tensor | None = None
+    """Discrete: [rows], bool. None: every row that bootstraps has one."""
     allowed: Tensor | None = None
     """[rows, actions] or [rows, candidates], bool. None: unrestricted."""
     next_allowed: Tensor | None = None

@@ -122,7 +122,7 @@ class Model(nn.Module):
     @torch.no_grad()
     def _next_probabilities(self, batch: Batch) -> Tensor:
         scores = self._scores(batch.next_state, batch.next_allowed, None)
-        if not getattr(self.settings, "maxq", True):  # SARSA. Others that read the next action are greedy.
+        if self.algorithm.needs_next_action:  # SARSA.
             return torch.zeros_like(scores).scatter(1, batch.next_action[:, None], 1.0)
         return action_probabilities(scores, batch.next_allowed, self.settings.policy)
 

@@ -58,7 +58,7 @@ class DQN(Algorithm[DQNSettings]):
 
     def __init__(self, task: Task, settings: DQNSettings) -> None:
         super().__init__(task, settings)
-        self.needs_next_action = not settings.maxq or settings.logged_share > 0
+        self.needs_next_action = not settings.maxq
         self.q = q_network(task, settings.network)
         self.target_q = frozen_copy(self.q)
 
@@ -74,7 +74,11 @@ class DQN(Algorithm[DQNSettings]):
             following = self.target_q(batch.next_state)
             action = next_action(batch, self.settings, self.q, following)
             next_value = pick(following, action)
-            if self.settings.logged_share:
-                next_value = next_value.lerp(pick(following, batch.next_action), self.settings.logged_share)
+            if share := self.settings.logged_share:
+                mixed, known = (
+                    next_value.lerp(pick(following, batch.next_action), share),
+                    batch.has_next_action,
+                )
+                next_value = mixed if known is None else mixed.where(known, next_value)
             target = batch.reward + batch.discount * next_value
         return {"q": TD_LOSSES[self.settings.loss](logged, target), VALUE: logged.detach().mean()}

@@ -49,6 +49,7 @@ class Decoder:
         allowed, candidates = self._choices(table, "")
         next_allowed, next_candidates = self._choices(table, following)
         metrics = matrix(table, "metrics", len(self.layout.metrics)) if self.layout.metrics else None
+        is_discrete = self.layout.actions.kind == "discrete"
         return Batch(
             state=self._state(table, ""),
             action=self._action(table, "action"),
@@ -56,6 +57,7 @@ class Decoder:
             discount=_floats(discount * vector(table, f"{self._prefix}has_next")),
             next_state=self._state(table, following),
             next_action=self._action(table, f"{following}action"),
+            has_next_action=torch.from_numpy(self._has_next_action(table)) if is_discrete else None,
             allowed=allowed,
             next_allowed=next_allowed,
             candidates=candidates,
@@ -68,12 +70,14 @@ class Decoder:
         """Which rows have a temporal-difference target: those that end, or whose successor is known."""
         known = vector(table, f"{self._prefix}has_next")
         if needs_next_action:
-            column = f"{self._prefix}next_action"
-            if self.layout.actions.kind == "discrete":
-                known = known & (vector(table, column) != NO_ACTION)
-            else:
-                known = known & ~np.isnan(matrix(table, column, len(self.layout.actions.features))[:, 0])
+            known = known & self._has_next_action(table)
         return torch.from_numpy(known | vector(table, f"{self._prefix}terminal"))
+
+    def _has_next_action(self, table: pa.Table) -> NDArray[np.bool_]:
+        column = f"{self._prefix}next_action"
+        if self.layout.actions.kind == "discrete":
+            return np.not_equal(vector(table, column), NO_ACTION)
+        return np.logical_not(np.isnan(matrix(table, column, len(self.layout.actions.features))[:, 0]))
 
     @property
     def _prefix(self) -> str:

@@ -87,7 +87,7 @@ class DatasetFeed:
         if lost.float().mean() > _TOLERATED_SHARE and self._warned.acquire(blocking=False):
             log.warning(
                 "%s leaves out many rows of %s, which have a next state but no next action. "
-                "To learn from them, set maxq=true and, in cql, logged_share=0.",
+                "To learn from them, set maxq=true.",
                 algorithm,
                 self.description,
             )

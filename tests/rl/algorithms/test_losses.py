@@ -69,6 +69,7 @@ def noise(monkeypatch):
         ({"double": True}, {"next_allowed": [True, True, False]}, 1 + 0.9 * 1),
         ({"maxq": False}, {"next_action": 1}, 1 + 0.9 * 100),
         ({"logged_share": 0.25}, {"next_action": 1}, 1 + 0.9 * (0.75 * 2 + 0.25 * 100)),
+        ({"logged_share": 0.25}, {"next_action": 1, "has_next_action": False}, 1 + 0.9 * 2),
         ({"reward_boost": {"a": 3, "b": 50}}, {}, 4 + 0.9 * 2),
         ({}, {"discount": 0.0}, 1),
     ],

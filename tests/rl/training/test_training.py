@@ -159,7 +159,7 @@ def test_rows_left_out_for_want_of_a_next_action_get_one_warning(make_dataset, t
     columns = {"state": np.eye(4), "action": [0, 1, 0, 1], "next_action": [-1] * 4, "reward": np.ones(4)}
     dataset = make_dataset(columns | {"terminal": [True, False] * 2}, groups=[2, 2])
     for maxq, warnings in ((True, 0), (False, 1)):
-        train(dataset, tmp_path, overwrite=True, algorithm="dqn", maxq=maxq, **SMALL)
+        train(dataset, tmp_path, overwrite=True, maxq=maxq, **SMALL)
         assert caplog.text.count("no next action") == warnings
 
 
