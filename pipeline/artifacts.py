@@ -4,6 +4,7 @@ The manifest is written last, and that publishes the folder. Nothing here rename
 hold on an object store.
 """
 
+import fnmatch
 import hashlib
 import json
 import secrets
@@ -148,7 +149,7 @@ def check_output(place: PathLike | Location, model: type[Manifest], overwrite: b
     unfinished = {
         name for staging in _stagings(everything) for name in _listed_files(output / staging / _JOURNAL)
     }
-    unfinished.add(model.file_name + DRAFT_SUFFIX)
+    unfinished |= set(fnmatch.filter(everything, f"{model.file_name}.*{DRAFT_SUFFIX}"))
     present = [name for name in everything if not name.startswith(_STAGING) and name not in unfinished]
     if present and not overwrite:
         raise UsageError(f"{output} already exists. Choose another folder, or replace it with --overwrite.")

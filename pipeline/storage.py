@@ -2,6 +2,7 @@
 
 import os
 import re
+import secrets
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
@@ -100,15 +101,20 @@ class Location:
 
     def write(self, content: bytes) -> None:
         """Replace this file in one step: a reader sees the old content or the new."""
-        draft = Location(self.fs, self.path + DRAFT_SUFFIX, self.url) if self.is_local else self
+        if not self.is_local:
+            with self.create() as file:
+                file.write(content)
+            return
+        # A name of its own, since another process may be writing the same file.
+        draft = Location(self.fs, f"{self.path}.{secrets.token_hex(4)}{DRAFT_SUFFIX}", self.url)
         try:
             with draft.create() as file:
                 file.write(content)
-            if self.is_local:
-                draft.move_to(self)
+                file.flush()
+                os.fsync(file.fileno())  # Or a power cut could leave the new name without its content.
+            draft.move_to(self)
         finally:
-            if self.is_local:
-                draft.remove()
+            draft.remove()
 
     def move_to(self, target: "Location") -> None:
         with target.reporting("write"):

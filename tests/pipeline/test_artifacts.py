@@ -120,5 +120,18 @@ def test_a_truncated_file_is_named(tmp_path):
         read(tmp_path)
 
 
+def test_two_writers_of_one_file_do_not_mix(tmp_path, monkeypatch):
+    file, move = Location.of(tmp_path / "policy.onnx"), os.replace
+
+    def interrupted(source, target):
+        monkeypatch.undo()
+        file.write(b"second")
+        move(source, target)
+
+    monkeypatch.setattr(os, "replace", interrupted)
+    file.write(b"first, and longer")
+    assert (file.read(), os.listdir(tmp_path)) == (b"first, and longer", ["policy.onnx"])  # noqa: PTH208
+
+
 def test_credentials_are_not_shown():
     assert redact("no s3://key:se/cr+et@bucket/a?token=abc here") == "no s3://***@bucket/a?*** here"
