@@ -9,7 +9,7 @@ from pyspark.sql import functions as F
 from pyspark.sql.pandas.types import from_arrow_type
 from pyspark.sql.types import ArrayType, BooleanType, DataType, MapType, NumericType, StructType
 
-from timeloom.pipeline.errors import DataError, UsageError
+from timeloom.pipeline.errors import UsageError
 from timeloom.pipeline.etl_settings import ValidateSettings
 from timeloom.pipeline.schema import Column as SchemaColumn
 from timeloom.pipeline.schema import columns
@@ -27,10 +27,6 @@ def columns_of(source: Source) -> list[SchemaColumn]:
 def conform(source: Source, settings: ValidateSettings, split_by: str) -> DataFrame:
     """A column that the table lacks is null. A multi-step row is reduced to its first step."""
     present = set(source.frame.columns)
-    if "reward" not in present and not settings.reward_expression:
-        raise DataError(
-            'the table has no "reward" column. Name yours with --map reward=COLUMN, or set reward_expression.'
-        )
     if settings.needs_ds and "ds" not in present:
         use = "a date range" if settings.has_dates else "--eval-from-ds"
         raise UsageError(

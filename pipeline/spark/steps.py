@@ -92,7 +92,10 @@ def read_steps(spark: SparkSession, table: PathLike | DataFrame, settings: Valid
     lookback = (
         None if settings.lookback_days is None else max(settings.lookback_days, settings.lookahead_days)
     )
-    source = read_source(spark, table, settings, carry, settings.days(lookback, settings.lookahead_days))
+    days = settings.days(lookback, settings.lookahead_days)
+    source = read_source(
+        spark, table, settings, carry, days, ["reward"] if settings.reward_expression else []
+    )
     if split_by not in source.frame.columns:
         raise UsageError(f'--split-by: the table has no "{split_by}" column')
     rows = conform(source, settings, split_by)

@@ -30,7 +30,7 @@ def read_source(
     settings: SourceSettings,
     carry: Sequence[str] = (),
     dates: Dates = (None, None),
-    optional: Collection[str] = ("reward",),
+    optional: Collection[str] = (),
 ) -> Source:
     """The table at `source`, with Timeloom's column names and types.
 

@@ -20,13 +20,14 @@ OURS = {column.name: column for column in columns("discrete")}
 _ROW_NUMBERS = re.compile(r"_.*|Unnamed: \d+")
 _USUAL_NAMES = {
     "mdp_id": r"episode|session|trajectory|user_?id|customer_?id",
-    "sequence_number": r"step|seq|time|^ts$|^t$",
+    "sequence_number": r"step|seq|time|_at$|^ts$|^t$",
     "action": r"action|^arm|item|treatment|decision",
     "reward": r"reward|click|conver|revenue",
     "action_probability": r"propensity|prob|pscore",
     "possible_actions": r"allowed|eligible|available_?actions|candidates",
     "terminal": r"^(is_?)?(done|terminal|terminated)$",
 }
+_OTHER_WAYS = {"mdp_id": ", or --bandit if each row stands alone", "reward": ", or set reward_expression"}
 _OPTIONAL = {
     "action_probability": "is the logged probability",
     "possible_actions": "lists the actions that could be taken",
@@ -176,9 +177,7 @@ def _advice(name: str, spare: list[str]) -> str:
     if name == "state_features":
         return "name the columns that hold the features with --features GLOB, or --map state_features=COLUMN"
     flag = f"--map {name}={_likely(name, spare) or 'COLUMN'}"
-    return f"name yours, such as {flag}" + (
-        ", or --bandit if each row stands alone" if name == "mdp_id" else ""
-    )
+    return f"name yours, such as {flag}{_OTHER_WAYS.get(name, '')}"
 
 
 def _likely(name: str, spare: list[str]) -> str | None:

@@ -177,6 +177,7 @@ def test_bandit_rows_get_ids_that_do_not_depend_on_their_order(read, spark):
     [
         ({"mdp_id": "session"}, {"features": "x"}, DataError, "--map mdp_id=session, or --bandit"),
         ({"action": "actions"}, {"features": "x"}, DataError, "--map action=actions"),
+        ({"reward": "clicked"}, {}, DataError, "--map reward=clicked, or set reward_expression"),
         ({}, {}, DataError, "--features GLOB"),
         ({}, {"map": {"reward": "rewrad"}}, UsageError, 'Did you mean "reward"'),
         ({}, {"map": {"click": "reward"}}, UsageError, "--map reward=click"),
