@@ -51,8 +51,13 @@ def assign_codes(texts: Iterable[str]) -> dict[str, int]:
 
 
 def composed(text: str) -> str:
-    """An accent may be stored apart from its letter, as macOS does. It is the same category."""
-    return unicodedata.normalize("NFC", text)
+    """One text for what looks the same: macOS stores accents apart, and spreadsheets no-break spaces."""
+    return unicodedata.normalize("NFC", text).replace("\u00a0", " ").replace("\u202f", " ")
+
+
+def likeness(text: str) -> str:
+    """The same for texts that were probably meant as one. Timeloom keeps them apart, and says so."""
+    return unicodedata.normalize("NFKC", text).casefold().strip().rstrip(".")
 
 
 def _hashed(text: str) -> int:

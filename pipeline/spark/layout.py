@@ -16,7 +16,7 @@ from timeloom.pipeline.errors import DataError, listing
 from timeloom.pipeline.etl_settings import PrepareSettings
 from timeloom.pipeline.features.feature import Feature
 from timeloom.pipeline.features.identify import check_overrides, identify_feature, identify_list_feature
-from timeloom.pipeline.identifiers import composed
+from timeloom.pipeline.identifiers import likeness
 from timeloom.pipeline.problems import quoted
 from timeloom.pipeline.spark.audit import Problem, problem
 from timeloom.pipeline.spark.census import Census, Tally, action_vectors
@@ -82,7 +82,7 @@ def layout_warnings(dropped: list[str], actions: tuple[str, ...]) -> Iterator[Pr
         yield problem("always_missing", 0, message) | {"features": dropped}
     spellings = defaultdict(list)
     for name in actions:
-        spellings[re.sub(r"(?<=\d)[.,]0+$", "", composed(name).strip().casefold())].append(quoted(name))
+        spellings[re.sub(r"(?<=\d)[.,]0+$", "", likeness(name))].append(quoted(name))
     if alike := [" and ".join(names) for names in spellings.values() if len(names) > 1]:
         yield problem("similar_actions", 0, f"these look alike, but are different actions: {listing(alike)}")
 

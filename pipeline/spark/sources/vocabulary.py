@@ -14,6 +14,7 @@ from timeloom.pipeline.identifiers import (
     composed,
     feature_id,
     is_number,
+    likeness,
     plain_name,
 )
 from timeloom.pipeline.spark.sources.identifiers import category_code_of
@@ -66,6 +67,6 @@ def _remarks(name: str, codes: dict[str, int]) -> list[str]:
     ]
     alike: dict[str, str] = {}
     for text in codes:
-        if (first := alike.setdefault(text.casefold().rstrip("."), text)) != text:
+        if (first := alike.setdefault(likeness(text), text)) != text:
             return [*remarks, f'"{first}" and "{text}" are two categories of "{name}"']
     return remarks

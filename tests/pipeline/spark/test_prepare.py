@@ -181,8 +181,10 @@ def test_a_table_in_memory_is_refused_by_name(log_table, tmp_path):
 
 
 def test_actions_that_look_alike_are_named():
-    (found,) = layout_warnings([], ("1", "1.0", "10", "1.5", "Push", "email", "push "))
-    assert found["message"].endswith('different actions: "1" and "1.0", "Push" and "push "')
+    (found,) = layout_warnings([], ("1", "1.0", "10", "1.5", "Push", "email", "push ", "email."))
+    assert found["message"].endswith(
+        'different actions: "1" and "1.0", "Push" and "push ", "email" and "email."'
+    )
 
 
 BANDIT = "--bandit --map action=item_id --map reward=click --map action_probability=propensity_score"

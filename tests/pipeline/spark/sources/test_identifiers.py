@@ -5,6 +5,7 @@ from pyspark.sql import functions as F
 
 from timeloom.pipeline.identifiers import assign_codes, category_code, feature_id, item_id
 from timeloom.pipeline.spark.sources.identifiers import category_code_of, feature_id_of, item_id_of
+from timeloom.pipeline.spark.sources.vocabulary import build_vocabulary
 
 
 def test_spark_and_python_give_the_same_numbers(spark):
@@ -25,6 +26,14 @@ def test_many_categories_get_distinct_codes_that_float32_holds():
     codes = assign_codes(texts)
     assert len({category_code(text) for text in texts}) < len(set(codes.values())) == 10_000
     assert np.float32(list(codes.values())).tolist() == list(codes.values())
+
+
+def test_a_no_break_space_makes_no_new_category(spark):
+    texts = ["team plan", "team\u00a0plan", "free", "Free."]
+    vocabulary = build_vocabulary(["5"], {"5": texts})
+    codes = spark.range(1).select(*(vocabulary.code(F.lit(5), F.lit(text)) for text in texts[:2])).first()
+    assert list(codes) == [category_code("team plan")] * 2
+    assert vocabulary.notes == ['"Free." and "free" are two categories of "5"']
 
 
 @given(st.lists(st.sampled_from(["plumless", "buckeroo", "a", "b"]), unique=True))
