@@ -169,12 +169,13 @@ def _with_defaults(options: dict[str, str], scratch: Path, brief: bool) -> dict[
             "spark.driver.host": "127.0.0.1",
             "spark.driver.bindAddress": "127.0.0.1",
             "spark.driver.memory": os.environ.get("SPARK_DRIVER_MEMORY", "4g"),
-            "spark.sql.shuffle.partitions": str(8 * (os.cpu_count() or 1)),
+            "spark.sql.shuffle.partitions": str((1 if brief else 8) * (os.cpu_count() or 1)),
         }
     if options.get("spark.sql.catalogImplementation") != "hive":
         conf["spark.sql.warehouse.dir"] = str(scratch / "warehouse")
     java_options = [f'-Dderby.stream.error.file="{scratch / "derby.log"}"']
     if brief:  # On a small table, optimising and verifying Spark's code takes longer than running it.
+        conf["spark.sql.constraintPropagation.enabled"] = "false"
         java_options += ["-XX:TieredStopAtLevel=1", "-XX:ReservedCodeCacheSize=512m"]
         java_options += ["-XX:+UnlockDiagnosticVMOptions", "-XX:-BytecodeVerificationRemote"]
     if not re.search(

@@ -23,7 +23,8 @@ from timeloom.pipeline.spark.java import java_home
 
 HOME = Path(pyspark.__file__).parent
 JOBS = Path(timeloom.jobs.__file__).parent
-QUICK = "-XX:TieredStopAtLevel=1"
+QUICK = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"
+QUICK += " -XX:+UnlockDiagnosticVMOptions -XX:-BytecodeVerificationRemote"
 OPTIONS = {
     "spark.ui.enabled": "false",
     "spark.sql.shuffle.partitions": 4,

@@ -64,15 +64,16 @@ TAXI = max(name for name in gymnasium.registry if name.startswith("Taxi-"))
         ("Acrobot-v1", None, 3, ["nothing_to_learn"]),
         ("Pendulum-v1", None, 0, []),
         ("FrozenLake-v1", None, 4, []),
-        (TAXI, None, 6, []),
+        (TAXI, None, 6, ["nothing_to_learn"]),  # No passenger is delivered in so few steps.
         ("Blackjack-v1", None, 2, []),
         ("minigrid:MiniGrid-Empty-5x5-v0", None, 7, []),
     ],
 )
 def test_collected_timelines_become_datasets(spark, rows_of, tmp_path, env, multi_steps, actions, warnings):
-    made = collect(env, 2000, tmp_path / "timeline", multi_steps=multi_steps)
+    rows, limit = (400, 40) if env == TAXI else (2000, None)  # Taxi has 500 features.
+    made = collect(env, rows, tmp_path / "timeline", multi_steps=multi_steps, time_limit=limit)
     result = prepare(tmp_path / "timeline", tmp_path / "dataset")
-    assert (result["written_rows"], result["episodes"]) == (2000, made["episodes"])
+    assert (result["written_rows"], result["episodes"]) == (rows, made["episodes"])
     assert [each["check"] for each in result["problems"] if not each["check"].startswith("empty")] == warnings
     dataset = Dataset.open(tmp_path / "dataset")
     assert dataset.manifest.actions.names == tuple(map(str, range(actions)))
