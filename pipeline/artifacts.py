@@ -149,7 +149,7 @@ def check_output(place: PathLike | Location, model: type[Manifest], overwrite: b
     unfinished = {
         name for staging in _stagings(everything) for name in _listed_files(output / staging / _JOURNAL)
     }
-    unfinished |= set(fnmatch.filter(everything, f"{model.file_name}.*{DRAFT_SUFFIX}"))
+    unfinished |= _manifest_drafts(everything, model)
     present = [name for name in everything if not name.startswith(_STAGING) and name not in unfinished]
     if present and not overwrite:
         raise UsageError(f"{output} already exists. Choose another folder, or replace it with --overwrite.")
@@ -172,7 +172,10 @@ def drafting(place: PathLike | Location, model: type[Manifest], overwrite: bool)
     output = Location.of(place)
     check_output(output, model, overwrite)
     is_new = not output.exists()
-    for staging in _stagings({} if is_new else output.files(depth=2)):
+    left = {} if is_new else output.files(depth=2)
+    for name in _manifest_drafts(left, model):
+        (output / name).remove()
+    for staging in _stagings(left):
         _settle(output, output / staging, model)
     draft = Draft(output, secrets.token_hex(4))
     try:
@@ -194,6 +197,10 @@ def _settle(output: Location, staging: Location, model: type[Manifest]) -> None:
 
 def _stagings(files: dict[str, int]) -> set[str]:
     return {name.partition("/")[0] for name in files if name.startswith(_STAGING)}
+
+
+def _manifest_drafts(files: dict[str, int], model: type[Manifest]) -> set[str]:
+    return set(fnmatch.filter(files, f"{model.file_name}.*{DRAFT_SUFFIX}"))
 
 
 def _listed_files(file: Location) -> list[str]:
