@@ -145,7 +145,7 @@ def _judge(
     episodes = scores.episodes
     low, high = _outcome_range(scores, estimator.per_step)
     doubts: list[str | None] = []
-    samples, unsupported_margin, missing = float(episodes.units), 0.0, 0.0
+    samples, unsupported_margin, missing = float(episodes.units), 0.0, np.zeros(2)
     if estimator.rests_on == "weights" or (estimator.rests_on == "model" and not trust.extrapolation):
         doubts.append(overlap.lack or (None if trust.probabilities else overlap.shortfall))
         unsupported = overlap.unsupported_mass if estimator.per_step else overlap.unsupported_episodes
@@ -155,7 +155,7 @@ def _judge(
         assert weights is not None
         samples = weights.effective_size
         if episodes.may_lack_more:  # Weight that is missing may belong to actions that the log never shows.
-            missing = 1 - weights.mean.value
+            missing = 1 - weights.mean.value + np.array([weights.mean.stderr, 0])  # A gain needs more.
         doubts += [weights.scarcity] if trust.probabilities else [weights.doubt, overlap.reservation]
         if episodes.smoothing and not estimator.columns:
             doubts.append(
@@ -165,12 +165,12 @@ def _judge(
         doubts.append(f"an interval needs {MIN_UNITS} independent episodes or users, not {episodes.units}")
     possible = _possible_range(scores, estimator.per_step)
     doubts += [fit.doubt, _impossibility(sampled.value, possible)]
-    reach = float(np.fmax(_UNSEEN_SAMPLES / (samples + _UNSEEN_SAMPLES), missing))
+    down, up = np.fmax(_UNSEEN_SAMPLES / (samples + _UNSEEN_SAMPLES), missing).tolist()
     sampled = replace(
         sampled,
         margin=fit.margin + unsupported_margin,
-        least_below=reach * (sampled.value - low),
-        least_above=reach * (high - sampled.value),
+        least_below=down * (sampled.value - low),
+        least_above=up * (high - sampled.value),
         unknown_below=fit.below,
         unknown_above=fit.above,
     )
