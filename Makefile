@@ -5,13 +5,20 @@ unexport PYTHONDONTWRITEBYTECODE
 CONDA := $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
 HAS_JAVA := $(BIN)/python -c 'from timeloom.pipeline.spark.java import java_home; java_home()' 2>/dev/null
 
-.PHONY: demo test lint install java docs
+.PHONY: demo test test-spark test-rest lint install java docs
 
 demo: install java
 	$(BIN)/timeloom run cartpole --output out/cartpole --overwrite
 
-test: lint java
-	$(BIN)/pytest
+# Spark's tests take about as long as all the rest, so the two run side by side.
+test: install java
+	OMP_NUM_THREADS=1 $(MAKE) --jobs 2 test-spark test-rest
+
+test-spark: install java
+	$(BIN)/pytest --quiet -m spark
+
+test-rest: lint
+	$(BIN)/pytest --quiet -m 'not spark'
 
 lint: install
 	$(BIN)/ruff check .

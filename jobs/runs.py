@@ -139,5 +139,6 @@ def _rollout(config: RunConfig, model: Location, report: Result) -> Result:
 
 def _publish(config: RunConfig, model: Location, report: Location) -> Result:
     assert config.publish
-    gate = {"require": report.url, "guardrails": {}, "overwrite": True}  # The report has the guardrails.
-    return rl.export(model.url, **config.publish.model_dump(exclude_unset=True) | gate)
+    settings = config.publish.model_dump(exclude_unset=True)
+    settings.update(require=report.url, guardrails={}, overwrite=True)  # The report has the guardrails.
+    return rl.export(model.url, **settings)

@@ -87,7 +87,7 @@ def _digests(actions: pa.MapArray) -> NDArray[np.uint64]:
     bits = values.fill_null(0).to_numpy().astype(np.float32)
     entries = _mixed(_mixed(keys.to_numpy().astype(np.uint64)) + bits.view(np.uint32)) * (bits != 0)
     totals = np.concatenate([np.zeros(1, np.uint64), entries.cumsum()])
-    return np.diff(totals[offsets - offsets[0]])
+    return np.asarray(np.diff(totals[offsets - offsets[0]]))
 
 
 def _mixed(numbers: NDArray[np.uint64]) -> NDArray[np.uint64]:

@@ -172,7 +172,7 @@ class Networks:
         found = self._network.forward(inputs, None)[:, :, 0]
         reward, ending, mean, spread, logits = torch.split(found, self._sizes, -1)
         codes = self._columns.codes
-        logits = logits.unflatten(-1, codes.shape).masked_fill(codes.isinf(), -1e9)
+        logits = torch.unflatten(logits, -1, codes.shape).masked_fill(codes.isinf(), -1e9)
         return (
             reward,
             4 * ending,

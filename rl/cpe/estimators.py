@@ -257,7 +257,7 @@ def _shortest_blend(columns: Floats) -> Floats:
     """The x >= 0 with sum 1 that minimises |columns @ x|. If nothing tells them apart, the last column."""
     count, size = columns.shape[1], np.abs(columns).max()
     if not 0 < size < np.inf:
-        return np.eye(count)[-1]
+        return np.eye(1, count, count - 1).ravel()
     # Asking for a sum near 1 only scales the solution, because the rest of the problem is homogeneous.
     system = np.vstack([columns / size, np.ones(count)])
     blend, _ = nnls(system, np.append(np.zeros(len(columns)), 1), maxiter=100 * count)

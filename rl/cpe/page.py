@@ -148,7 +148,7 @@ class HeldOut:
             found["outcomes"],
             {name: found[f"{name} at logged"] for name in predictors},
             {name: found[f"{name} under policy"] for name in predictors},
-            completions,
+            completions.astype(np.float64),
             tally.shares(),
         )
 

@@ -76,8 +76,8 @@ class Decoder:
     def _has_next_action(self, table: pa.Table) -> NDArray[np.bool_]:
         column = f"{self._prefix}next_action"
         if self.layout.actions.kind == "discrete":
-            return np.not_equal(vector(table, column), NO_ACTION)
-        return np.logical_not(np.isnan(matrix(table, column, len(self.layout.actions.features))[:, 0]))
+            return np.asarray(vector(table, column) != NO_ACTION)
+        return np.asarray(~np.isnan(matrix(table, column, len(self.layout.actions.features))[:, 0]))
 
     @property
     def _prefix(self) -> str:

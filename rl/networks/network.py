@@ -62,13 +62,11 @@ class Network(nn.Module):
             inputs = self.convolutions(inputs)
         elif self.gain is not None:
             inputs = inputs * self.gain
-        outputs: Tensor
         if action is None or action.dim() == 2:
-            outputs = self.body(inputs if action is None else torch.cat([inputs, action], dim=-1))
-        else:
-            pairs = torch.cat([inputs.unsqueeze(1).expand(-1, action.shape[1], -1), action], dim=-1)
-            outputs = self.body(pairs.flatten(0, 1)).unflatten(0, (-1, action.shape[1]))
-        return outputs
+            outputs: Tensor = self.body(inputs if action is None else torch.cat([inputs, action], dim=-1))
+            return outputs
+        pairs = torch.cat([inputs.unsqueeze(1).expand(-1, action.shape[1], -1), action], dim=-1)
+        return torch.unflatten(self.body(pairs.flatten(0, 1)), 0, (-1, action.shape[1]))
 
 
 class Critics(nn.Module):
