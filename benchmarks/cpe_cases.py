@@ -82,7 +82,7 @@ class Bench:
                 publish_model(draft, model, steps=0, dataset_id=None)
             return folder
         learner = {"algorithm": "dqn" if self.task.actions else "td3_bc", "target_rate": 0.05}
-        if not log.startswith("random"):  # Nothing else keeps its values bounded on narrow logs.
+        if not log.startswith("random"):  # Layer norm steadies a learner on narrow logs.
             learner["network"] = {"layer_norm": True}
         source, settings = {
             "learned": (log, learner),

@@ -42,6 +42,8 @@ class Algorithm(nn.Module, Generic[SettingsT]):
         super().__init__()
         self.task, self.settings = task, settings
         self.reward_scale = settings.reward_scale or task.typical_reward
+        self.weight_decays: dict[str, float] = {}
+        """By network."""
 
     def act(self, state: Tensor, allowed: Tensor | None, candidates: Tensor | None) -> Tensor:
         """A score for each action or candidate; for continuous actions, the action."""
@@ -57,6 +59,13 @@ class Algorithm(nn.Module, Generic[SettingsT]):
 
     def delayed_losses(self, batch: Batch) -> Losses:
         return {}
+
+    @property
+    def reward_range(self) -> tuple[float, float]:
+        """Of the scaled and boosted rewards, and of the 0 that follows an episode's end."""
+        reward, boosts = self.task.reward, [0.0, *self.settings.reward_boost.values()]
+        low, high = min(0.0, reward.low + min(boosts)), max(0.0, reward.high + max(boosts))
+        return low / self.reward_scale, high / self.reward_scale
 
     @property
     def horizon(self) -> float:

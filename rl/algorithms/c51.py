@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from timeloom.pipeline.errors import UsageError
 from timeloom.rl.algorithms.algorithm import VALUE, Algorithm, Losses
-from timeloom.rl.algorithms.dqn import DQN, BootstrapSettings, next_action
+from timeloom.rl.algorithms.dqn import DQN, ONLINE, BootstrapSettings, next_action
 from timeloom.rl.batch import Batch
 from timeloom.rl.choices import pick
 from timeloom.rl.networks.network import frozen_copy, q_network
@@ -27,7 +27,7 @@ class C51Settings(BootstrapSettings):
 
 class C51(Algorithm[C51Settings]):
     settings_class = C51Settings
-    defaults, online_defaults = DQN.defaults, DQN.online_defaults
+    defaults, online_defaults = DQN.defaults, ONLINE
 
     def __init__(self, task: Task, settings: C51Settings) -> None:
         super().__init__(task, settings)
@@ -59,11 +59,8 @@ class C51(Algorithm[C51Settings]):
         return {"q": functional.cross_entropy(logits, target), VALUE: value}
 
     def _possible_returns(self) -> tuple[float, float]:
-        reward, boosts = self.task.reward, [0.0, *self.settings.reward_boost.values()]
-        low, high = min(0.0, reward.low + min(boosts)), max(0.0, reward.high + max(boosts))
-        if low == high:
-            return -self.horizon, self.horizon
-        return low * self.horizon / self.reward_scale, high * self.horizon / self.reward_scale
+        low, high = self.reward_range
+        return (-self.horizon, self.horizon) if low == high else (low * self.horizon, high * self.horizon)
 
 
 def project(returns: Tensor, probabilities: Tensor, support: Tensor) -> Tensor:

@@ -1,4 +1,9 @@
-"""Conservative Q-learning (Kumar et al. 2020): the TD loss, plus a penalty on what the log does not show."""
+"""Conservative Q-learning (Kumar et al. 2020): the TD loss, plus a penalty on what the log does not show.
+
+A narrow log needs far more caution than a random one. So an imitator of the logger measures the narrowness:
+the share of a random guess's error that it avoids. Caution grows with its square, and with the size of the
+values, as their errors do.
+"""
 
 import math
 
@@ -6,16 +11,24 @@ import torch
 from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor
 
-from timeloom.rl.algorithms.algorithm import Losses
+from timeloom.rl.algorithms.algorithm import VALUE, Losses
+from timeloom.rl.algorithms.bc import imitation
 from timeloom.rl.algorithms.dqn import DQN, DQNSettings
 from timeloom.rl.algorithms.sac import SAC, SACSettings
 from timeloom.rl.batch import Batch
 from timeloom.rl.choices import masked, pick
+from timeloom.rl.networks.actors import DeterministicActor
+from timeloom.rl.networks.network import Network
+from timeloom.rl.task import Task
+
+_UNIFORM_VARIANCE = 1 / 3
 
 
 class DiscreteCQLSettings(DQNSettings):
     cql_weight: NonNegativeFloat = 0.03
     """Of the penalty, against a TD loss in scaled rewards."""
+    narrow_weight: NonNegativeFloat = 0.15
+    """Added to `cql_weight`, times the log's narrowness squared and the mean size of the Q-values."""
 
 
 class ContinuousCQLSettings(SACSettings):
@@ -23,28 +36,63 @@ class ContinuousCQLSettings(SACSettings):
     """Of the penalty, against a TD loss in scaled rewards."""
     cql_samples: PositiveInt = 4
     """Actions drawn uniformly, and again from the policy, to estimate the logsumexp."""
+    narrow_weight: NonNegativeFloat = 1.0
+    """Of the actor's squared distance from the logged action, times the log's narrowness squared and the mean
+    size of the Q-values."""
 
 
 class DiscreteCQL(DQN):
     settings_class = DiscreteCQLSettings
     settings: DiscreteCQLSettings
     # Where the best policy can recover from any one action, pure maxima leave all actions about equal, and
-    # noise picks among them. The logger's share keeps the safer action ahead.
-    defaults = DQN.defaults | {"logged_share": 0.2, "steps": 4_000, "batch_size": 128, "target_rate": 0.03}
-    online_defaults = DQN.online_defaults | {"logged_share": 0.0}
+    # noise picks among them. The logger's share keeps the safer action ahead, and decay fits less noise.
+    defaults = DQN.defaults | {
+        "logged_share": 0.25,
+        "weight_decay": 0.3,
+        "steps": 4_000,
+        "batch_size": 128,
+        "target_rate": 0.03,
+    }
+    online_defaults = DQN.online_defaults | {"logged_share": 0.0, "narrow_weight": 0.0}
+
+    def __init__(self, task: Task, settings: DiscreteCQLSettings) -> None:
+        super().__init__(task, settings)
+        if settings.narrow_weight:
+            self.imitator = Network(task, settings.network, len(task.actions.names))
 
     def losses(self, batch: Batch) -> Losses:
         values = self.q(batch.state)
         logged = pick(values, batch.action)
         losses = self.td_losses(batch, logged)
         penalty = (masked(values, batch.allowed).logsumexp(-1) - logged).mean()
-        return losses | {"q": losses["q"] + self.settings.cql_weight * penalty, "penalty": penalty}
+        weight: Tensor | float = self.settings.cql_weight
+        if self.settings.narrow_weight:
+            losses["imitator"], _ = imitation(self.imitator(batch.state), batch)
+            guessing, _ = imitation(torch.zeros_like(values), batch)
+            losses["narrowness"] = _narrowness(losses["imitator"], guessing.clamp(min=1e-6))
+            weight = weight + self.settings.narrow_weight * _caution(losses)
+        return losses | {"q": losses["q"] + weight * penalty, "penalty": penalty}
 
 
 class ContinuousCQL(SAC):
     settings_class = ContinuousCQLSettings
     settings: ContinuousCQLSettings
     defaults = SAC.defaults | {"steps": 3_000, "batch_size": 128, "target_rate": 0.05, "learning_rate": 2e-3}
+    online_defaults = {"narrow_weight": 0.0}
+
+    def __init__(self, task: Task, settings: ContinuousCQLSettings) -> None:
+        super().__init__(task, settings)
+        if settings.narrow_weight:
+            self.imitator = DeterministicActor(task, settings.network)
+
+    def losses(self, batch: Batch) -> Losses:
+        losses = super().losses(batch)
+        if self.settings.narrow_weight:
+            losses["imitator"] = (self.imitator(batch.state) - batch.action).square().mean()
+            losses["narrowness"] = _narrowness(losses["imitator"], _UNIFORM_VARIANCE)
+            distance = (self.actor(batch.state) - batch.action).square().mean()
+            losses["actor"] = losses["actor"] + self.settings.narrow_weight * _caution(losses) * distance
+        return losses
 
     def critic_loss(self, batch: Batch, logged: Tensor) -> Tensor:
         with torch.no_grad():
@@ -55,6 +103,14 @@ class ContinuousCQL(SAC):
             self.critic(batch.state, actions), torch.cat([log_density, uniform], dim=1)
         )
         return super().critic_loss(batch, logged) + self.settings.cql_weight * (soft_maximum - logged).mean()
+
+
+def _narrowness(imitating: Tensor, guessing: Tensor | float) -> Tensor:
+    return (1 - imitating.detach() / guessing).clamp(min=0)
+
+
+def _caution(losses: Losses) -> Tensor:
+    return losses["narrowness"].square() * losses[VALUE].abs()
 
 
 def log_integral(values: Tensor, log_density: Tensor) -> Tensor:

@@ -1,9 +1,10 @@
 """DQN (Mnih et al. 2015) with double Q-learning (van Hasselt et al. 2016), or SARSA."""
 
 from collections.abc import Callable
-from typing import Literal
+from typing import Annotated, Any, Literal
 
 import torch
+from pydantic import Field
 from torch import Tensor
 from torch.nn import functional
 
@@ -19,6 +20,13 @@ TD_LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "mse": functional.mse_loss,
     "huber": functional.huber_loss,
 }
+ONLINE: dict[str, Any] = {
+    "network": {"layer_norm": True, "deep_heads": True, "activation": "relu"},
+    "bound_values": False,
+    "steps": 20_000,
+    "target_rate": 0.05,
+}
+"""The online defaults of all Q-learning methods."""
 
 
 class BootstrapSettings(TrainSettings):
@@ -26,6 +34,8 @@ class BootstrapSettings(TrainSettings):
     """Bootstrap from the best allowed next action; if false, from the logged one (SARSA)."""
     double: bool = True
     """The learned network chooses the best next action, and the target network values it."""
+    bound_values: bool = True
+    """Keep the next state's value within what the logged rewards allow. Not with a gamma of 1."""
 
 
 class DQNSettings(BootstrapSettings):
@@ -33,6 +43,8 @@ class DQNSettings(BootstrapSettings):
     """Of the temporal-difference error."""
     logged_share: Fraction = 0.0
     """The share of the next state's value that comes from the logged next action, and not the best one."""
+    weight_decay: Annotated[float, Field(ge=0, le=10)] = 0.1
+    """Of the Q-network under Adam, decoupled as in AdamW. Other optimizers take theirs in `arguments`."""
 
 
 def next_action(
@@ -45,20 +57,27 @@ def next_action(
     return masked_argmax(scores, batch.next_allowed)
 
 
+def bounded(next_value: Tensor, algorithm: Algorithm[Any]) -> Tensor:
+    """On narrow logs, the values of actions that they seldom show would otherwise feed on each other."""
+    settings = algorithm.settings
+    largest_discount = settings.gamma ** (1 / (settings.time_unit or 1))
+    if not settings.bound_values or largest_discount == 1:
+        return next_value
+    low, high = algorithm.reward_range
+    return next_value.clamp(low / (1 - largest_discount), high / (1 - largest_discount))
+
+
 class DQN(Algorithm[DQNSettings]):
     settings_class = DQNSettings
     # Layer norm flattens the values of states beyond the logs, where an improved policy soon goes.
     # Deep heads fit noise there, since advantages are small beside values.
-    defaults = {"network": {"dueling": True, "deep_heads": False, "activation": "silu"}, "average_steps": 500}
-    online_defaults = {
-        "network": {"layer_norm": True, "deep_heads": True, "activation": "relu"},
-        "steps": 20_000,
-        "target_rate": 0.05,
-    }
+    defaults = {"network": {"dueling": True, "deep_heads": False, "activation": "elu"}, "average_steps": 500}
+    online_defaults = ONLINE | {"weight_decay": 0.0}
 
     def __init__(self, task: Task, settings: DQNSettings) -> None:
         super().__init__(task, settings)
         self.needs_next_action = not settings.maxq
+        self.weight_decays = {"q": settings.weight_decay}
         self.q = q_network(task, settings.network)
         self.target_q = frozen_copy(self.q)
 
@@ -80,5 +99,5 @@ class DQN(Algorithm[DQNSettings]):
                     batch.has_next_action,
                 )
                 next_value = mixed if known is None else mixed.where(known, next_value)
-            target = batch.reward + batch.discount * next_value
+            target = batch.reward + batch.discount * bounded(next_value, self)
         return {"q": TD_LOSSES[self.settings.loss](logged, target), VALUE: logged.detach().mean()}

@@ -11,7 +11,7 @@ from torch.nn import functional
 from timeloom.pipeline.errors import UsageError
 from timeloom.rl.algorithms.algorithm import VALUE, Algorithm, Losses
 from timeloom.rl.algorithms.cpe_heads import Outcomes
-from timeloom.rl.algorithms.dqn import DQN, TD_LOSSES, BootstrapSettings, next_action
+from timeloom.rl.algorithms.dqn import ONLINE, TD_LOSSES, BootstrapSettings, bounded, next_action
 from timeloom.rl.batch import Batch
 from timeloom.rl.choices import pick
 from timeloom.rl.networks.network import Network, frozen_copy
@@ -34,7 +34,7 @@ class ParametricDQNSettings(BootstrapSettings):
 class ParametricDQN(Algorithm[ParametricDQNSettings]):
     settings_class = ParametricDQNSettings
     defaults = {"network": {"activation": "silu"}, "average_steps": 500}
-    online_defaults = DQN.online_defaults
+    online_defaults = ONLINE
 
     def __init__(self, task: Task, settings: ParametricDQNSettings) -> None:
         super().__init__(task, settings)
@@ -58,7 +58,7 @@ class ParametricDQN(Algorithm[ParametricDQNSettings]):
         if self.settings.loss == "bce":
             losses = {"q": functional.binary_cross_entropy_with_logits(logged, batch.reward)}
         else:
-            target = batch.reward + batch.discount * self._next_value(batch)
+            target = batch.reward + batch.discount * bounded(self._next_value(batch), self)
             losses = {"q": TD_LOSSES[self.settings.loss](logged, target), VALUE: logged.detach().mean()}
         if self.settings.reward_network:
             step = batch if batch.one_step is None else batch.one_step

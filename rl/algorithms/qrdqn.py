@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from timeloom.rl.algorithms.algorithm import VALUE, Algorithm, Losses
-from timeloom.rl.algorithms.dqn import DQN, BootstrapSettings, next_action
+from timeloom.rl.algorithms.dqn import DQN, ONLINE, BootstrapSettings, bounded, next_action
 from timeloom.rl.batch import Batch
 from timeloom.rl.choices import pick
 from timeloom.rl.networks.network import frozen_copy, q_network
@@ -22,7 +22,7 @@ class QRDQNSettings(BootstrapSettings):
 
 class QRDQN(Algorithm[QRDQNSettings]):
     settings_class = QRDQNSettings
-    defaults, online_defaults = DQN.defaults, DQN.online_defaults
+    defaults, online_defaults = DQN.defaults, ONLINE
 
     def __init__(self, task: Task, settings: QRDQNSettings) -> None:
         super().__init__(task, settings)
@@ -39,7 +39,8 @@ class QRDQN(Algorithm[QRDQNSettings]):
         with torch.no_grad():
             following = self.target_q(batch.next_state).unflatten(1, self._shape)
             action = next_action(batch, self.settings, self.act, following.mean(-1))
-            target = batch.reward[:, None] + batch.discount[:, None] * pick(following, action)
+            next_value = bounded(pick(following, action), self)
+            target = batch.reward[:, None] + batch.discount[:, None] * next_value
         logged = pick(self.q(batch.state).unflatten(1, self._shape), batch.action)
         return {"q": quantile_loss(logged, target), VALUE: logged.detach().mean()}
 

@@ -32,7 +32,10 @@ class Learner:
             raise UsageError(
                 f'optimizers has "{name}", but {settings.algorithm} learns no such network. {hint}'
             )
-        self._descents = {name: Descent(name, network, settings) for name, network in learned.items()}
+        decays = model.algorithm.weight_decays
+        self._descents = {
+            name: Descent(name, network, settings, decays.get(name, 0.0)) for name, network in learned.items()
+        }
         followed = [name for name in learned if TARGET + name in networks]
         self._leaders = _weights(networks[name] for name in followed)
         self._targets = _weights(networks[TARGET + name].eval() for name in followed)

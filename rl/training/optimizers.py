@@ -16,7 +16,7 @@ _UNFIT = {"LBFGS", "SparseAdam", "ReduceLROnPlateau"}  # They need a closure, sp
 
 
 class Descent:
-    def __init__(self, name: str, network: nn.Module, settings: TrainSettings) -> None:
+    def __init__(self, name: str, network: nn.Module, settings: TrainSettings, decay: float) -> None:
         self.parameters: list[Tensor] = [each for each in network.parameters() if each.requires_grad]
         self.updates = 0
         self._clip = settings.gradient_clip
@@ -26,6 +26,8 @@ class Descent:
         options = inspect.signature(kind).parameters
         if "fused" in options and kind is not torch.optim.Adagrad:  # Adagrad's is for the CPU only.
             arguments["fused"] = True
+        if decay and kind is torch.optim.Adam and "weight_decay" not in chosen.arguments:
+            arguments |= {"weight_decay": decay, "decoupled_weight_decay": True}
         # A graph would go on using the learning rate that it was captured with.
         wanted = settings.cuda_graphs and self.parameters[0].is_cuda and not chosen.scheduler
         # A user's module may branch on its values, which a graph would not see.

@@ -14,6 +14,8 @@ ENDS = np.array([[False, False], [False, False], [False, True]])
 STATE, ACTION = np.divmod(np.arange(6), 2)
 FAST = {"gamma": GAMMA, "steps": 350, "batch_size": 6, "learning_rate": 0.01, "target_rate": 0.3}
 FAST |= {"average_steps": 40, "network": {"hidden": [16], "dueling": False, "layer_norm": False}}
+EXACT = {"weight_decay": 0}
+BOLD_CQL = {"algorithm": "cql", "cql_weight": 0.001, "narrow_weight": 0} | EXACT
 
 
 def exact(next_value):
@@ -42,11 +44,11 @@ def datasets(make_dataset):
     ("settings", "expected"),
     [
         ({"algorithm": "dqn"}, BEST),
-        ({"algorithm": "dqn", "network": {"hidden": [16], "dueling": True}, "double": False}, BEST),
+        ({"algorithm": "dqn", "network": {"hidden": [16], "dueling": True}, "double": False} | EXACT, BEST),
         ({"algorithm": "dqn", "maxq": False}, ALWAYS_FIRST),
         ({"algorithm": "bcq"}, BEST),
-        ({"algorithm": "cql", "cql_weight": 0.001, "logged_share": 0}, BEST),
-        ({"algorithm": "cql", "cql_weight": 0.001}, exact(lambda q: 0.8 * q.max(axis=1) + 0.2 * q[:, 0])),
+        (BOLD_CQL | {"logged_share": 0}, BEST),
+        (BOLD_CQL, exact(lambda q: 0.75 * q.max(axis=1) + 0.25 * q[:, 0])),
         ({"algorithm": "qrdqn", "atoms": 3}, BEST),
         ({"algorithm": "c51", "atoms": 11, "q_min": 0, "q_max": 80, "learning_rate": 0.05}, BEST),
         ({"algorithm": "parametric_dqn"}, BEST),

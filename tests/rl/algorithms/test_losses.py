@@ -70,6 +70,11 @@ def noise(monkeypatch):
         ({"maxq": False}, {"next_action": 1}, 1 + 0.9 * 100),
         ({"logged_share": 0.25}, {"next_action": 1}, 1 + 0.9 * (0.75 * 2 + 0.25 * 100)),
         ({"logged_share": 0.25}, {"next_action": 1, "has_next_action": False}, 1 + 0.9 * 2),
+        ({"double": False, "gamma": 0.9}, {}, 1 + 0.9 * 10),
+        ({"double": False, "gamma": 0.81, "time_unit": 2}, {}, 1 + 0.9 * 10),
+        ({"double": False, "gamma": 0.9, "reward_boost": {"b": 1}}, {}, 1 + 0.9 * 20),
+        ({"double": False, "gamma": 0.9, "bound_values": False}, {}, 1 + 0.9 * 100),
+        ({"double": False, "gamma": 1}, {}, 1 + 0.9 * 100),
         ({"reward_boost": {"a": 3, "b": 50}}, {}, 4 + 0.9 * 2),
         ({}, {"discount": 0.0}, 1),
     ],
@@ -89,9 +94,18 @@ def test_huber(value, loss):
 
 
 def test_discrete_cql_sums_over_the_allowed_actions_only():
-    model = build("cql", cql_weight=2)
+    model = build("cql", cql_weight=2, narrow_weight=0)
     fix(model.algorithm.q, [0, 50, log(3)])
     assert losses(model, discount=0.0, allowed=[True, False, True])["q"] == pytest.approx(1 + 2 * log(4))
+
+
+@pytest.mark.parametrize(("chance", "narrowness"), [(0.25, 0), (0.5, 0), (0.5**0.25, 0.75), (1 - 1e-9, 1)])
+def test_discrete_cql_is_more_cautious_on_a_narrow_log(chance, narrowness):
+    model = build("cql", cql_weight=2, narrow_weight=5)
+    fix(model.algorithm.q, [-3, 50, -3])
+    fix(model.algorithm.imitator, [log(chance), 0, log(1 - chance)])
+    found = losses(model, discount=0.0, allowed=[True, False, True])
+    assert found["q"] == pytest.approx(4**2 + (2 + 5 * narrowness**2 * 3) * log(2))
 
 
 def test_bcq_neither_takes_nor_bootstraps_from_a_rare_action():
@@ -105,7 +119,7 @@ def test_bcq_neither_takes_nor_bootstraps_from_a_rare_action():
 
 
 def test_qrdqn():
-    model = build("qrdqn", atoms=2, double=False)
+    model = build("qrdqn", atoms=2, double=False, bound_values=False)
     fix(model.algorithm.q, [[0, 2], [0, 0], [0, 0]])
     fix(model.algorithm.target_q, [[0, 0]] * 3, [[0, 0], [-1, 6], [4, 0]])
     # The targets are 0.5 and 4; the levels 1/4 and 3/4.
@@ -234,6 +248,18 @@ def test_continuous_cql(noise):
     found = losses(continuous("cql", cql_weight=2, cql_samples=1), discount=0.0)
     integral = (exp(1 + 2 * DRAWN - LOG_DRAWN) + exp(1 + 2 * 0.5) / 0.5) / 2
     assert found["critic"] == pytest.approx(td_error(1) + 2 * (log(integral) - 2))
+
+
+def test_continuous_cql_stays_near_a_narrow_logger(noise):
+    """The logger's 0.5 is imitated as 0, which avoids a quarter of a random guess's error of 1/3."""
+    models = [continuous("cql", narrow_weight=weight) for weight in (0, 4)]
+    fix(models[1].algorithm.imitator, [0])
+    bold, cautious = map(losses, models)
+    distance = (models[1].algorithm.actor(torch.zeros(1, 1)).item() - 0.5) ** 2
+    assert distance > 0.001
+    assert cautious["actor"] - bold["actor"] == pytest.approx(
+        4 * 0.25**2 * bold["value"] * distance, abs=1e-5
+    )
 
 
 @pytest.mark.parametrize(

@@ -46,9 +46,10 @@ def test_a_killed_run_resumes_to_the_same_weights(data, tmp_path):
     assert [json.loads(line)["step"] for line in curves] == list(range(1, 101))
 
 
-def test_ctrl_c_saves_and_leaves_the_earlier_model_whole(data, tmp_path):
+def test_ctrl_c_saves_and_leaves_the_earlier_model_whole(data, tmp_path, request):
     earlier = train(data, tmp_path / "model", **SMALL | {"seed": 1})["model_id"]
-    handler = signal.getsignal(signal.SIGINT)
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
 
     def interrupt(metrics):
         if metrics["step"] == 5:
@@ -56,7 +57,7 @@ def test_ctrl_c_saves_and_leaves_the_earlier_model_whole(data, tmp_path):
 
     with pytest.raises(KeyboardInterrupt, match="stopped at step 6"):
         train(data, tmp_path / "model", overwrite=True, on_metrics=interrupt, log_every=5, **SMALL)
-    assert signal.getsignal(signal.SIGINT) is handler
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     assert load_policy(tmp_path / "model").model_id == earlier
     resumed = train(data, tmp_path / "model", resume=True)
     assert resumed["model_id"] == train(data, tmp_path / "straight", **SMALL)["model_id"]
@@ -257,3 +258,18 @@ def test_a_cuda_graph_learns_what_plain_calls_learn(algorithm, kind, device, ran
     plain = train(random_logs[kind], tmp_path / "plain", cuda_graphs=False, **settings)
     graphed = train(random_logs[kind], tmp_path / "graphed", **settings)
     assert graphed["metrics"] == pytest.approx(plain["metrics"], rel=1e-4)
+
+
+def test_weight_decay_shrinks_the_q_network_alone(data, tmp_path):
+    """With a gradient clipped to nothing, 4 updates leave (1 - 2 * 0.1)^4 of each weight."""
+    still = {"gradient_clip": 1e-16, "learning_rate": 0.1, "average_steps": 1}
+    weights = []
+    for decay in (0, 2):
+        train(data, tmp_path, overwrite=True, **SMALL | still | {"steps": 4}, weight_decay=decay)
+        found = load_model(tmp_path).model.algorithm
+        weights.append(
+            [sum(each.abs().sum() for each in net.parameters()) for net in (found.q, found.imitator)]
+        )
+    assert [float(decayed / whole) for whole, decayed in zip(*weights, strict=True)] == pytest.approx(
+        [0.8**4, 1]
+    )
