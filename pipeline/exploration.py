@@ -51,9 +51,11 @@ class TruncatedGaussian:
             if high > low:
                 below = math.erfc((middle - low) / scale / _ROOT_TWO) / 2
                 within = math.erfc((middle - high) / scale / _ROOT_TWO) / 2 - below
-                step = _STANDARD.inv_cdf(min(below + within * uniform(), _ALMOST_ONE) or math.ulp(0))
+                share = below + within * uniform()
+                step = _STANDARD.inv_cdf((share or math.ulp(0)) if share < 1 else _ALMOST_ONE)
                 density *= math.exp(-0.5 * step * step) / (scale * _ROOT_TWO_PI * within)
-            action.append(min(max(middle + scale * step, low), high))
+            value = middle + scale * step
+            action.append(low if value < low else high if value > high else value)
         return action, density
 
     def _masses(self, centre: Numbers) -> tuple[Numbers, Numbers]:

@@ -8,7 +8,7 @@ from bisect import bisect_right
 from collections.abc import Iterable, Mapping
 from datetime import datetime
 from functools import lru_cache
-from itertools import accumulate, compress
+from itertools import accumulate
 from typing import Any, NamedTuple
 from uuid import UUID
 
@@ -24,6 +24,10 @@ from timeloom.rl.serving.runtime import Arrays, Ids, Runtime, read_policy_file
 Features = Mapping[Any, Any]
 
 _REMEMBERED = 1024
+_MINUS_ZERO = np.float32(-0.0).tobytes()
+_UNSEEDED = random.Random()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_UNSEEDED.seed)
 
 
 class Decision(NamedTuple):
@@ -38,7 +42,7 @@ class Decision(NamedTuple):
 class Predictor:
     """Decides with an `.onnx` file from `export`, at a path or a URL. Threads may share one.
 
-    Without a `seed` it draws from the operating system, so forked workers do not repeat each other.
+    Without a `seed` the operating system seeds each process, so forked workers do not repeat each other.
     """
 
     def __init__(self, file: str | os.PathLike[str], *, seed: int | None = None) -> None:
@@ -48,7 +52,7 @@ class Predictor:
         self.feature_names = [*known.feature_names, *known.list_names]
         self.action_names = list(known.action_names)
         self._kind, self._has_lists = known.action_kind, bool(known.list_ids)
-        self._uniform = (random.SystemRandom() if seed is None else random.Random(seed)).random
+        self._uniform = (_UNSEEDED if seed is None else random.Random(seed)).random
         lists = list(zip(known.list_ids, known.list_names, known.list_has_scores, strict=True))
         self._state = FeatureReader(known.feature_names, known.feature_ids, known.categories, math.nan, lists)
         self._candidate = FeatureReader(known.action_names, known.action_ids, known.action_categories, 0.0)
@@ -151,15 +155,13 @@ class Predictor:
         vectors = inputs["candidates"] = np.frombuffer(content, np.float32).reshape(1, len(logged), -1)
         inputs["allowed"], positions = _all_of(len(logged))
         chances, at = self._draw(inputs, ids)
+        row["action"], row["possible_actions"], row["action_probability"] = logged[at], logged, chances[at]
         # A candidate that is listed twice is one action, with both probabilities.
-        same = (vectors[0] == vectors[0, at]).all(axis=1).tolist()
-        if same.count(True) > 1:  # The log also tells them apart by features that this model does not use.
-            chosen = _as_logged(logged[at])
-            same = [
-                is_alike and _as_logged(each) == chosen for is_alike, each in zip(same, logged, strict=True)
-            ]
-        row["action"], row["possible_actions"] = logged[at], logged
-        row["action_probability"] = min(sum(compress(chances, same)), 1.0)
+        if content.count(vectors[0, at].tobytes()) > 1 or _MINUS_ZERO in content:
+            alike, chosen = (vectors[0] == vectors[0, at]).all(axis=1).nonzero()[0], _as_logged(logged[at])
+            # The log also tells them apart by features that this model does not use.
+            same = (chances[each] for each in alike if _as_logged(logged[each]) == chosen)
+            row["action_probability"] = min(sum(same), 1.0)
         row["action_probabilities"] = dict(zip(positions, chances, strict=True))
         return candidates[at]
 
