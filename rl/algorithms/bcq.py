@@ -8,7 +8,7 @@ from torch import Tensor
 from timeloom.pipeline.settings import Fraction
 from timeloom.rl.algorithms.algorithm import Losses
 from timeloom.rl.algorithms.bc import imitation
-from timeloom.rl.algorithms.dqn import DQN, DQNSettings
+from timeloom.rl.algorithms.dqn import DQN, STEADY, DQNSettings
 from timeloom.rl.batch import Batch
 from timeloom.rl.choices import masked
 from timeloom.rl.networks.network import Network
@@ -23,6 +23,7 @@ class BCQSettings(DQNSettings):
 class BCQ(DQN):
     settings_class = BCQSettings
     settings: BCQSettings
+    defaults = DQN.defaults | STEADY
 
     def __init__(self, task: Task, settings: BCQSettings) -> None:
         super().__init__(task, settings)

@@ -1,6 +1,7 @@
 """DQN (Mnih et al. 2015) with double Q-learning (van Hasselt et al. 2016), or SARSA."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Annotated, Any, Literal
 
 import torch
@@ -27,6 +28,8 @@ ONLINE: dict[str, Any] = {
     "target_rate": 0.05,
 }
 """The online defaults of all Q-learning methods."""
+STEADY: dict[str, Any] = {"weight_decay": 0.3, "steps": 4_000, "batch_size": 128, "target_rate": 0.03}
+"""The defaults of those that are made for logs. They fit less noise than a longer run with less decay."""
 
 
 class BootstrapSettings(TrainSettings):
@@ -84,6 +87,10 @@ class DQN(Algorithm[DQNSettings]):
     def act(self, state: Tensor, allowed: Tensor | None, candidates: Tensor | None) -> Tensor:
         return self.q.forward(state)
 
+    def next_scores(self, batch: Batch, state: Tensor) -> Tensor:
+        """By which double Q-learning chooses the action in `state`, the batch's next one."""
+        return self.q.forward(state)
+
     def losses(self, batch: Batch) -> Losses:
         return self.td_losses(batch, pick(self.q(batch.state), batch.action))
 
@@ -91,7 +98,7 @@ class DQN(Algorithm[DQNSettings]):
         """`logged` is Q(s, a) at the logged actions."""
         with torch.no_grad():
             following = self.target_q(batch.next_state)
-            action = next_action(batch, self.settings, self.q, following)
+            action = next_action(batch, self.settings, partial(self.next_scores, batch), following)
             next_value = pick(following, action)
             if share := self.settings.logged_share:
                 mixed, known = (

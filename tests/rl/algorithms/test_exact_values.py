@@ -46,7 +46,7 @@ def datasets(make_dataset):
         ({"algorithm": "dqn"}, BEST),
         ({"algorithm": "dqn", "network": {"hidden": [16], "dueling": True}, "double": False} | EXACT, BEST),
         ({"algorithm": "dqn", "maxq": False}, ALWAYS_FIRST),
-        ({"algorithm": "bcq"}, BEST),
+        ({"algorithm": "bcq"} | EXACT, BEST),
         (BOLD_CQL | {"logged_share": 0}, BEST),
         (BOLD_CQL, exact(lambda q: 0.75 * q.max(axis=1) + 0.25 * q[:, 0])),
         ({"algorithm": "qrdqn", "atoms": 3}, BEST),

@@ -100,12 +100,26 @@ def test_discrete_cql_sums_over_the_allowed_actions_only():
 
 
 @pytest.mark.parametrize(("chance", "narrowness"), [(0.25, 0), (0.5, 0), (0.5**0.25, 0.75), (1 - 1e-9, 1)])
-def test_discrete_cql_is_more_cautious_on_a_narrow_log(chance, narrowness):
-    model = build("cql", cql_weight=2, narrow_weight=5)
+def test_discrete_cql_learns_how_narrow_the_log_is(chance, narrowness):
+    model = build("cql")
     fix(model.algorithm.q, [-3, 50, -3])
     fix(model.algorithm.imitator, [log(chance), 0, log(1 - chance)])
-    found = losses(model, discount=0.0, allowed=[True, False, True])
-    assert found["q"] == pytest.approx(4**2 + (2 + 5 * narrowness**2 * 3) * log(2))
+    assert losses(model, allowed=[True, False, True])["narrowness"] == pytest.approx(narrowness, abs=1e-6)
+    # A fiftieth of the way from 0, for a value of -3 of which the reward is 1.
+    assert model.algorithm.caution["mean"].item() == pytest.approx((narrowness * 4) ** 2 / 50, abs=1e-6)
+
+
+@pytest.mark.parametrize(("caution", "next_value"), [(0, 7), (4, 5)])
+def test_a_cautious_cql_neither_takes_nor_bootstraps_from_a_rare_action(caution, next_value):
+    model = build("cql", narrow_weight=0.5, cql_weight=0, logged_share=0)
+    fix(model.algorithm.q, [0, 1, 0])
+    fix(model.algorithm.target_q, [5, 7, 0])
+    fix(model.algorithm.imitator, [2, 1, 9])
+    model.algorithm.caution["mean"].fill_(caution)
+    scores = model.scores(torch.zeros(1, 1), torch.tensor([[True, True, False]]))
+    assert scores[0, :2].tolist() == [0, 1 - caution / 2]
+    found = losses(model, next_allowed=[True, True, False])
+    assert found["q"] == pytest.approx((1 + 0.9 * next_value) ** 2)
 
 
 def test_bcq_neither_takes_nor_bootstraps_from_a_rare_action():
@@ -258,7 +272,7 @@ def test_continuous_cql_stays_near_a_narrow_logger(noise):
     distance = (models[1].algorithm.actor(torch.zeros(1, 1)).item() - 0.5) ** 2
     assert distance > 0.001
     assert cautious["actor"] - bold["actor"] == pytest.approx(
-        4 * 0.25**2 * bold["value"] * distance, abs=1e-5
+        4 * 0.25**2 * abs(bold["value"] - 1) * distance, abs=1e-5
     )
 
 

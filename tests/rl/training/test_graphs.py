@@ -10,7 +10,8 @@ from timeloom.rl.training.optimizers import Descent
 
 
 def test_a_capture_that_fails_halfway_changes_nothing(random_logs, tmp_path, monkeypatch, caplog):
-    settings = {"steps": 9, "batch_size": 16, "network": {"hidden": [8]}, "device": "cpu"}
+    # Unlike a real capture, this one runs the losses, and those of cql update a running mean.
+    settings = {"algorithm": "dqn", "steps": 9, "batch_size": 16, "network": {"hidden": [8]}, "device": "cpu"}
     plain = train(random_logs["discrete"], tmp_path / "plain", **settings)
 
     @contextmanager
