@@ -1,3 +1,4 @@
+import signal
 from collections import Counter
 from itertools import pairwise
 from pathlib import Path
@@ -22,6 +23,8 @@ from timeloom.pipeline.features.feature import Feature
 
 settings.register_profile("timeloom", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("timeloom")
+# Tests press Ctrl-C, which a job that a shell starts in the background would ignore.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

@@ -41,6 +41,20 @@ class ContinuousCQLSettings(SACSettings):
     """Times narrowness² * future value, the cost of the actor's squared distance from the logged action."""
 
 
+class RunningMean(nn.Module):
+    """It is a parameter, though no optimizer moves it, so that it is saved with the networks."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.mean = nn.Parameter(torch.zeros(()), requires_grad=False)
+
+    def forward(self) -> Tensor:
+        return self.mean
+
+    def add(self, value: Tensor) -> None:
+        self.mean.lerp_(value, _CAUTION_RATE)
+
+
 class DiscreteCQL(DQN):
     settings_class = DiscreteCQLSettings
     settings: DiscreteCQLSettings
@@ -53,7 +67,7 @@ class DiscreteCQL(DQN):
         super().__init__(task, settings)
         if settings.narrow_weight:
             self.imitator = Network(task, settings.network, len(task.actions.names))
-            self.caution = nn.ParameterDict({"mean": nn.Parameter(torch.zeros(()), requires_grad=False)})
+            self.caution = RunningMean()
 
     def act(self, state: Tensor, allowed: Tensor | None, candidates: Tensor | None) -> Tensor:
         values = self.q.forward(state)
@@ -61,7 +75,7 @@ class DiscreteCQL(DQN):
             return values
         logits = self.imitator.forward(state)
         rarity = (masked(logits, allowed).amax(-1, keepdim=True) - logits).clamp(min=0)
-        caution: Tensor = self.caution["mean"]
+        caution: Tensor = self.caution()
         return values - self.settings.narrow_weight * caution * rarity
 
     def next_scores(self, batch: Batch, state: Tensor) -> Tensor:
@@ -76,8 +90,7 @@ class DiscreteCQL(DQN):
             losses["imitator"], _ = imitation(self.imitator(batch.state), batch)
             guessing, _ = imitation(torch.zeros_like(values), batch)
             losses["narrowness"] = _narrowness(losses["imitator"], guessing.clamp(min=1e-6))
-            caution = (losses["narrowness"] * _future(losses, batch)).square()
-            self.caution["mean"].data.lerp_(caution, _CAUTION_RATE)
+            self.caution.add((losses["narrowness"] * _future(losses, batch)).square())
         return losses | {"q": losses["q"] + self.settings.cql_weight * penalty, "penalty": penalty}
 
 

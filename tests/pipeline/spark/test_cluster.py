@@ -64,6 +64,13 @@ def kill(job):
                 process.kill()
 
 
+def is_executor(process):
+    try:
+        return "CoarseGrainedExecutorBackend" in " ".join(process.cmdline())
+    except psutil.NoSuchProcess:  # Short-lived helpers of Spark come and go.
+        return False
+
+
 def wait_for(job, words):
     seen = []
     for line in job.stdout:
@@ -113,8 +120,7 @@ def test_two_executors_give_the_local_result_though_one_is_killed(local, log, tm
     cluster = ["--master", "local-cluster[2,1,1024]", "--conf", f"spark.executorEnv.PYTHONPATH={absent}"]
     with submitted(tmp_path, *cluster, *arguments) as job:
         wait_for(job, "Identifying features")
-        started = job.children(recursive=True)
-        executors = [each for each in started if "CoarseGrainedExecutorBackend" in " ".join(each.cmdline())]
+        executors = [each for each in job.children(recursive=True) if is_executor(each)]
         assert len(executors) == 2
         executors[0].kill()
         wait_for(job, "Lost executor")

@@ -106,7 +106,7 @@ def test_discrete_cql_learns_how_narrow_the_log_is(chance, narrowness):
     fix(model.algorithm.imitator, [log(chance), 0, log(1 - chance)])
     assert losses(model, allowed=[True, False, True])["narrowness"] == pytest.approx(narrowness, abs=1e-6)
     # A fiftieth of the way from 0, for a value of -3 of which the reward is 1.
-    assert model.algorithm.caution["mean"].item() == pytest.approx((narrowness * 4) ** 2 / 50, abs=1e-6)
+    assert model.algorithm.caution.mean.item() == pytest.approx((narrowness * 4) ** 2 / 50, abs=1e-6)
 
 
 @pytest.mark.parametrize(("caution", "next_value"), [(0, 7), (4, 5)])
@@ -115,7 +115,7 @@ def test_a_cautious_cql_neither_takes_nor_bootstraps_from_a_rare_action(caution,
     fix(model.algorithm.q, [0, 1, 0])
     fix(model.algorithm.target_q, [5, 7, 0])
     fix(model.algorithm.imitator, [2, 1, 9])
-    model.algorithm.caution["mean"].fill_(caution)
+    model.algorithm.caution.mean.fill_(caution)
     scores = model.scores(torch.zeros(1, 1), torch.tensor([[True, True, False]]))
     assert scores[0, :2].tolist() == [0, 1 - caution / 2]
     found = losses(model, next_allowed=[True, True, False])

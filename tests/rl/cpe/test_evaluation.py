@@ -196,7 +196,7 @@ def test_a_baseline_model_is_compared_in_pairs(data, model, policy, fit):
 
 @pytest.mark.parametrize("q_model", ["retrace", "tree_backup", "q_lambda", "q_reg", "mrdr", "model_based"])
 def test_each_q_model_serves_the_estimates(data, model, policy, q_model):
-    report = evaluate(data, model, q_model=q_model, horizon=3, fit_steps=120, fit_width=32)
+    report = evaluate(data, model, q_model=q_model, horizon=3, fit_steps=300, fit_width=32)
     assert report["estimates"]["dm"]["value"] == pytest.approx(exact_value(policy, 0.9, 3), rel=0.2)
     assert holds(report["estimates"]["wdr"], exact_value(policy, 0.9, 3))
 

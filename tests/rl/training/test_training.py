@@ -46,10 +46,8 @@ def test_a_killed_run_resumes_to_the_same_weights(data, tmp_path):
     assert [json.loads(line)["step"] for line in curves] == list(range(1, 101))
 
 
-def test_ctrl_c_saves_and_leaves_the_earlier_model_whole(data, tmp_path, request):
+def test_ctrl_c_saves_and_leaves_the_earlier_model_whole(data, tmp_path):
     earlier = train(data, tmp_path / "model", **SMALL | {"seed": 1})["model_id"]
-    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
 
     def interrupt(metrics):
         if metrics["step"] == 5:
