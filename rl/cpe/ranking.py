@@ -51,12 +51,12 @@ class Ranker:
         )
 
     def __call__(self, model: Model) -> dict[str, float]:
-        was_training = model.training
-        try:
-            with isolated_torch(self._seed, 1, torch.device("cpu")), np.errstate(all="ignore"):
-                found = self._statistics(self._groundworks(model), model.eval())
-        finally:
-            model.train(was_training)
+        with (
+            model.evaluating(),
+            isolated_torch(self._seed, 1, torch.device("cpu")),
+            np.errstate(all="ignore"),
+        ):
+            found = self._statistics(self._groundworks(model), model)
         return {name: float(value) for name, value in found.items() if np.isfinite(value)}
 
     def _statistics(self, ground: Groundwork, model: Model) -> dict[str, float]:

@@ -39,7 +39,7 @@ class Watch:
             return {}
         learner, started = self._learner, time.perf_counter()
         try:
-            with learner.averaged(), learner.model.evaluating():
+            with learner.averaged():
                 statistics = self._ranker(learner.model)
                 if learner.model.settings.keep == "best":
                     learner.keep_if_best(statistics[SCORE])
