@@ -60,6 +60,7 @@ class HeldOut:
         del table
         pa.default_memory_pool().release_unused()
         self._order, self.episodes = arrange(episode, number, unit, terminal, truncated, clock)
+        self._starts: dict[View, tuple[Batch, Ints]] = {}
 
     @cached_property
     def rarest_probability(self) -> float | None:
@@ -70,6 +71,11 @@ class HeldOut:
 
     def starts(self, view: View) -> tuple[Batch, Ints]:
         """The first rows of as many episodes as are simulated, and those episodes. They are a fair sample."""
+        if view not in self._starts:
+            self._starts[view] = self._read_starts(view)
+        return self._starts[view]
+
+    def _read_starts(self, view: View) -> tuple[Batch, Ints]:
         places = self._order[self.episodes.first]
         episodes = np.argsort(places)[:MOST_WALKS]
         places, pieces, start = places[episodes], [], 0
@@ -96,7 +102,7 @@ class HeldOut:
         wanted = ["reward", "action_probability"] + ["metrics"] * bool(manifest.metrics)
         wanted += ["action_probabilities"] * manifest.has_distributions
         comparison, tally = Comparison(logger, self.rarest_probability), Tally(view.actions)
-        noise = model.settings.policy.noise
+        noise, noiseless = model.settings.policy.noise, view.actor(model, explores=False)
         smoothing = max(noise, _SMOOTHING * self.rows ** (-1 / (len(view.actions.features) + 4)))
         found: dict[str, Floats] = {}
         completions = np.zeros((len(episodes.first), 1 + len(manifest.metrics)), np.float32)
@@ -108,7 +114,7 @@ class HeldOut:
             if view.is_continuous:
                 drawn = actor(batch.state, None, None)
                 where = view.beside(where, drawn)
-                centre = view.actor(model, explores=False)(batch.state, None, None) if noise else drawn
+                centre = noiseless(batch.state, None, None) if noise else drawn
                 density = action_noise(model, smoothing).density(
                     batch.action.double().numpy(), centre.double().numpy()
                 )
@@ -135,7 +141,7 @@ class HeldOut:
         found = {name: column[:-1] for name, column in found.items()}
         compared = replace(
             episodes,
-            log_ratio=found.get("log_ratio"),
+            log_ratio=found["log_ratio"],
             unsupported=np.maximum(found["proven"], comparison.credence * found["suspected"])
             if logger
             else None,

@@ -87,7 +87,7 @@ class Comparison:
 
     fitted: FittedLogger | None
     rarest: float | None
-    """The smallest logged probability. None if there are none to go by."""
+    """The smallest logged probability. None if there are none to go by, and then `fitted` is needed."""
     _suspected: float = 0.0
     _expected_takes: float = 0.0
     _refuted: float = 0.0
@@ -98,7 +98,7 @@ class Comparison:
         policy /= policy.sum(1, keepdims=True)
         taken, logged = (np.arange(len(policy)), where.logged.numpy()), table["action_probability"].to_numpy()
         if self.fitted is None:
-            return {} if self.rarest is None else {"log_ratio": log_ratios(logged, policy[taken])}
+            return {"log_ratio": log_ratios(logged, policy[taken])}
         fitted = self.fitted.chances(where, batch)
         least = self._least(1 / where.allowed.sum(1).double().numpy())
         never, proven = fitted < least[:, None], np.zeros(len(policy))
@@ -122,7 +122,7 @@ class Comparison:
         """`drawn` are the policy's actions, and `target` its density at the logged ones."""
         logged = table["action_probability"].to_numpy()
         if self.fitted is None:
-            return {} if self.rarest is None else {"log_ratio": log_ratios(logged, target)}
+            return {"log_ratio": log_ratios(logged, target)}
         least = self._least(np.full(len(target), self.fitted.even_density))
         fitted, suspected = (
             self.fitted.density(where, batch.action),
