@@ -101,10 +101,8 @@ class DQN(Algorithm[DQNSettings]):
             action = next_action(batch, self.settings, partial(self.next_scores, batch), following)
             next_value = pick(following, action)
             if share := self.settings.logged_share:
-                mixed, known = (
-                    next_value.lerp(pick(following, batch.next_action), share),
-                    batch.has_next_action,
-                )
+                mixed = next_value.lerp(pick(following, batch.next_action), share)
+                known = batch.has_next_action
                 next_value = mixed if known is None else mixed.where(known, next_value)
             target = batch.reward + batch.discount * bounded(next_value, self)
         return {"q": TD_LOSSES[self.settings.loss](logged, target), VALUE: logged.detach().mean()}

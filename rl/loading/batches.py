@@ -59,9 +59,8 @@ class ShuffledBatches:
 
     def _pools(self, order: int | None) -> Generator[Batch]:
         waiting: list[Batch] = []
-        rows = widest = (
-            0  # Joining pads each candidate list to the longest, so every row counts as the widest.
-        )
+        # Joining pads each candidate list to the longest, so every row counts as the widest.
+        rows = widest = 0
         with closing(self._read(seed=order)) as groups:
             for group in filter(len, groups):
                 width = _bytes(group) // len(group)
