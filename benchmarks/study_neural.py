@@ -29,8 +29,7 @@ def measure(model: str, **settings: object) -> str:
     errors = (rows["estimate"] / rows["truth"] - 1).abs().fillna(np.inf)
     names = rows["estimator"].str.partition(".")
     worst = errors.groupby([names[0], names[2].replace("", "dm")]).max().unstack()
-    judged = errors.where(rows["estimator"] != "mrdr.dm", 0)  # MRDR fits Q for DR's sake, not its own.
-    worst["met"] = judged.groupby(names[0]).max() <= TARGET
+    worst["met"] = errors.groupby(names[0]).max() <= TARGET
     worst["CPU seconds"] = rows["seconds"].groupby(names[0]).mean().round(1)
     return worst.rename_axis(index=None, columns=model).round(3).to_string(na_rep="")
 
