@@ -38,7 +38,7 @@ class BootstrapSettings(TrainSettings):
     double: bool = True
     """The learned network chooses the best next action, and the target network values it."""
     bound_values: bool = True
-    """Keep the next state's value within what the logged rewards allow. Not with a gamma of 1."""
+    """Keep the next state's value within what the logged rewards allow. Not in c51 or with a gamma of 1."""
 
 
 class DQNSettings(BootstrapSettings):
