@@ -4,23 +4,31 @@ from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
-from torch.nn.functional import binary_cross_entropy_with_logits, one_hot, softplus
+from torch.nn.functional import binary_cross_entropy_with_logits, one_hot
 
 from timeloom.rl.batch import Batch
 from timeloom.rl.cpe.ensemble import MEMBERS, Ensemble, descend
 from timeloom.rl.cpe.novelty import Neighbours
-from timeloom.rl.cpe.simulation import Step, draw
+from timeloom.rl.cpe.simulation import Step
 from timeloom.rl.cpe.situations import Actor, View
 from timeloom.rl.cpe.transitions import Situations, Transitions
+from timeloom.rl.next_states import (
+    code_logits,
+    code_table,
+    draw,
+    floored_log_variance,
+    gaussian_noise,
+    moments,
+    number_limits,
+    standardised,
+    surprise,
+    within_limits,
+)
 
 MAX_INPUTS = 1024
 
 _MOST_ROWS = 200_000
 _MOST_CATEGORIES = 16
-_LEAST_LOG_VARIANCE = -10
-_LARGEST_INPUT = 10
-_OVERSHOOT = 0.25
-"""A number may leave its logged range by this share of it."""
 _RIDGE = 1e-6
 _FEWEST_STEPS = 100
 _EFFORT, _NARROW = 60_000, 128
@@ -39,13 +47,8 @@ class _Columns:
         few = [column for column in changing if len(values[column]) <= _MOST_CATEGORIES]
         self.categories = torch.tensor(few, dtype=torch.int64)
         self.numbers = torch.tensor([column for column in changing if column not in few], dtype=torch.int64)
-        self.codes = torch.full((len(few), max((len(values[each]) for each in few), default=1)), torch.inf)
-        for index, column in enumerate(few):
-            self.codes[index, : len(values[column])] = values[column]
-        numbers = after[:, self.numbers]
-        low, high = numbers.aminmax(dim=0)
-        self.low, self.high = low - _OVERSHOOT * (high - low), high + _OVERSHOOT * (high - low)
-        self.is_whole = (numbers == numbers.round()).all(0)
+        self.codes = code_table([values[column] for column in few])
+        self.limits = number_limits(after[:, self.numbers])
 
 
 class Networks:
@@ -69,9 +72,7 @@ class Networks:
         raw, goes_on, unit = raw[rows], data.has_next[rows], data.unit[rows]
         self._view, self._dense, self._offers = view, len(view.dense), raw[goes_on]
         self._is_masked = raw.allowed is not None and raw.candidates is None
-        dense = raw.state[:, : self._dense].double()
-        self._centre = dense.nanmean(0).nan_to_num().float()
-        self._scale = (dense - self._centre).square().nanmean(0).sqrt().nan_to_num().clamp(min=1e-20).float()
+        self._centre, self._scale = moments(raw.state[:, : self._dense])
         self._is_plain = torch.tensor([each.type not in ("binary", "enum") for each in view.dense]).bool()
         before = self._packed(raw.state, raw.allowed, torch.zeros(len(raw)))
         after = self._packed(raw.next_state, raw.next_allowed, data.gap[rows].log().float())
@@ -98,8 +99,8 @@ class Networks:
             ):
                 reward, ending, mean, log_variance, logits = self._heads(given)
                 # Weighting by the deviation keeps hard states from being written off as noise (Seitzer 2022).
-                surprise = (mean - number).square() * (-log_variance).exp() + log_variance
-                loss = (surprise * (log_variance.detach() / 2).exp()).sum(-1, keepdim=True)
+                deviation = (log_variance.detach() / 2).exp()
+                loss = (surprise(number, mean, log_variance) * deviation).sum(-1, keepdim=True)
                 if logits.numel():
                     loss = loss - logits.log_softmax(-1).gather(-1, kind[..., None]).sum(-2)
                 yield (
@@ -126,11 +127,10 @@ class Networks:
                 action = action if candidates is None else candidates[torch.arange(len(action)), action]
             inputs = self._inputs(state, action).view(MEMBERS, walks, -1)
             reward, ending, mean, log_variance, logits = self._heads(inputs)
-            noise = (log_variance / 2).exp() * torch.randn(mean.shape[1:], generator=generator)
+            noise = gaussian_noise(log_variance, generator)
             numbers = inputs @ self._linear[:-1] + self._linear[-1] + self._residual * (mean + noise)
-            numbers = numbers.clamp(columns.low, columns.high)
             after = self._packed(state, allowed, torch.zeros(len(state))).view(MEMBERS, walks, -1)
-            after[..., columns.numbers] = numbers.round().where(columns.is_whole, numbers)
+            after[..., columns.numbers] = within_limits(numbers, *columns.limits)
             if logits.numel():
                 kinds = draw(logits.softmax(-1), generator)
                 after[..., columns.categories] = columns.codes[torch.arange(len(columns.codes)), kinds]
@@ -160,26 +160,17 @@ class Networks:
     def _inputs(self, state: Tensor, action: Tensor) -> Tensor:
         """Features also come merely standardised, because a step is seldom simple in their quantiles."""
         view = self._view
-        plain = ((state[:, : self._dense] - self._centre) / self._scale)[:, self._is_plain].nan_to_num()
+        plain = standardised(state[:, : self._dense], self._centre, self._scale)[:, self._is_plain]
         names = len(view.actions.names)
         chosen = one_hot(action, names) if names else view.action_vectors.forward(action)
-        return torch.cat(
-            [view.states.forward(state), plain.clamp(-_LARGEST_INPUT, _LARGEST_INPUT), chosen], 1
-        )
+        return torch.cat([view.states.forward(state), plain, chosen], 1)
 
     def _heads(self, inputs: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
         """Rewards, the logit of the end, the numbers' mean and log variance, and the categories' logits."""
         found = self._network.forward(inputs, None)[:, :, 0]
         reward, ending, mean, spread, logits = torch.split(found, self._sizes, -1)
-        codes = self._columns.codes
-        logits = torch.unflatten(logits, -1, codes.shape).masked_fill(codes.isinf(), -1e9)
-        return (
-            reward,
-            4 * ending,
-            mean,
-            _LEAST_LOG_VARIANCE + softplus(2 * spread - _LEAST_LOG_VARIANCE),
-            logits,
-        )
+        logits = code_logits(logits, self._columns.codes)
+        return reward, 4 * ending, mean, floored_log_variance(spread), logits
 
 
 def _regress(inputs: Tensor, targets: Tensor, counts: Tensor) -> tuple[Tensor, Tensor, Tensor]:
