@@ -5,7 +5,7 @@ unexport PYTHONDONTWRITEBYTECODE
 CONDA := $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
 HAS_JAVA := $(BIN)/python -c 'from timeloom.pipeline.spark.java import java_home; java_home()' 2>/dev/null
 
-.PHONY: demo test test-spark test-rest lint install java docs
+.PHONY: demo test test-spark test-rest lint install java docs bench
 
 demo: install java
 	$(BIN)/timeloom run cartpole --output out/cartpole --overwrite
@@ -49,3 +49,13 @@ endif
 # Rewrites the manual's reference tables from the settings classes and the schema.
 docs: install
 	$(BIN)/python docs/reference.py
+
+# Each stage beside its peer. BENCH takes options: make bench BENCH='--only train --json'.
+bench: install java .venv-d3rlpy/installed
+	@$(BIN)/python benchmarks/speed.py $(BENCH)
+
+# d3rlpy pins another Gymnasium. It gets the same torch and NumPy as Timeloom.
+.venv-d3rlpy/installed: constraints.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --no-compile d3rlpy==2.8.1 $$(grep -E '^(torch|numpy)==' $<)
+	touch $@

@@ -1,36 +1,29 @@
-"""How the time of `prepare` grows with a log's rows and features.
+"""How the time of `prepare` grows with a log's rows, and with one very long episode.
 
     python benchmarks/etl_scale.py [CASE ...] [--work DIR] [--json]
 
 Each case runs in a new process with a 2 GB driver in local mode, and its time leaves out Spark's start.
-With --work, a case that is already in that folder is not run again.
+With --work, a case that is already in that folder is not run again. For features, see speed.py.
 """
 
 import argparse
 import json
-import multiprocessing
 import tempfile
-import time
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-import psutil
-import pyarrow as pa
-import pyarrow.parquet as pq
+from stages.inputs import write_log
+from stages.measuring import in_new_process, timed
+from stages.prepare import prepare_all
 
-from timeloom.pipeline.spark import prepare, spark_session
+from timeloom.pipeline.spark import spark_session
 
-STEPS = 20
-VALUES_PER_FILE = 2_000_000
+FEATURES = 4
 
 
 class Case(NamedTuple):
     rows: int
-    features: int = 4
     long_episode: int = 0
-    only_copy: bool = False
-    """Read the log with Spark and write it back, in place of `prepare`."""
 
 
 CASES = {
@@ -40,60 +33,18 @@ CASES = {
     "10M-skewed": Case(10_000_000, long_episode=1_000_000),
 }
 MOST_TIMES = {("10M", "1M"): 12, ("10M-skewed", "1M-skewed"): 12}
-for rows, features in ((2_000_000, 4), (400_000, 100), (40_000, 1000)):
-    wide, copy = f"{features}-features", f"{features}-features-copied"
-    CASES |= {wide: Case(rows, features), copy: Case(rows, features, only_copy=True)}
-    MOST_TIMES[wide, copy] = 5
 
 
-def write_log(folder: Path, rows: int, features: int, long_episode: int = 0) -> None:
-    """A shuffled log of 20-step episodes, and one of `long_episode` steps."""
-    random = np.random.default_rng(0)
-    folder.mkdir()
-    for number, row in enumerate(
-        np.array_split(random.permutation(rows), 1 + rows * features // VALUES_PER_FILE)
-    ):
-        size, is_long = len(row), row < long_episode
-        state = pa.MapArray.from_arrays(
-            np.arange(size + 1, dtype=np.int32) * features,
-            np.tile(np.arange(features), size),
-            random.normal(size=size * features),
-        )
-        columns = {
-            "mdp_id": pa.array(np.where(is_long, 0, row // STEPS)).cast(pa.string()),
-            "sequence_number": np.where(is_long, row, row % STEPS),
-            "state_features": state,
-            "action": pa.array(["email", "push", "none"]).take(random.integers(3, size=size)),
-            "reward": random.random(size),
-            "action_probability": np.full(size, 1 / 3),
-        }
-        pq.write_table(
-            pa.table(columns), folder / f"{number:04d}.parquet", row_group_size=400_000 // features
-        )
-
-
-def clocks() -> np.ndarray:
-    """Wall seconds, and the CPU seconds of this process, the JVM and its Python workers."""
-    family = [psutil.Process(), *psutil.Process().children(recursive=True)]
-    return np.array([time.perf_counter(), sum(sum(process.cpu_times()[:4]) for process in family)])
-
-
-def timed(case: Case, log: Path) -> dict[str, float]:
+def time_prepare(log: Path) -> dict[str, float]:
     with spark_session(conf={"spark.driver.memory": "2g"}) as spark:
-        start = clocks()
-        if case.only_copy:
-            spark.read.parquet(str(log)).write.parquet(str(log.with_name("copy")))
-        else:
-            result = prepare(log, log.with_name("dataset"))
-            assert result["train_rows"] + result["select_rows"] + result["eval_rows"] == case.rows
-        return dict(zip(("wall", "cpu"), (clocks() - start).round(1).tolist(), strict=True))
+        seconds = timed(prepare_all, spark, log, log.with_name("dataset"))
+    return {clock: round(value, 1) for clock, value in seconds._asdict().items()}
 
 
 def measure(case: Case) -> dict[str, float]:
-    with tempfile.TemporaryDirectory() as folder, multiprocessing.get_context("spawn").Pool(1) as fresh:
-        log = Path(folder, "log")
-        write_log(log, case.rows, case.features, case.long_episode)
-        return fresh.apply(timed, (case, log))
+    with tempfile.TemporaryDirectory() as folder:
+        write_log(log := Path(folder, "log"), case.rows, FEATURES, case.long_episode)
+        return in_new_process(time_prepare, log)
 
 
 def ratios(seconds: dict[str, dict[str, float]]) -> list[dict[str, object]]:
