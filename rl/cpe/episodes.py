@@ -37,6 +37,10 @@ class Episodes:
     """[episodes] The sum of fitted over logged probability. If the logged ones are true, it is 1 a row."""
     smoothing: float | None = None
     """Continuous actions: `log_ratio` is of the policy with this much noise, which is more than its own."""
+    pseudo_inverse: Floats | str | None = None
+    """Slates: [rows] the pseudo-inverse weights, or why there are none. None for other actions."""
+    contradiction: str | None = None
+    """Why the log itself shows the probabilities behind `log_ratio` to be false."""
 
     @property
     def rows(self) -> int:
@@ -93,6 +97,11 @@ class Episodes:
         """[episodes] The most discounted decisions that the log's end can hide. Above 0: it was cut off."""
         following = self.elapsed[self.last] + self.shortest_gap
         return np.where(self.terminal, 0, self.clock.discount(following) * self.steps_left(following))
+
+    @property
+    def is_one_step(self) -> bool:
+        """Each return is the reward of one row."""
+        return self.rows == len(self.first) and not self.unseen_steps.any()
 
     def total(self, values: Floats) -> Floats:
         """[rows] to [episodes]."""

@@ -127,10 +127,24 @@ def step_doubly_robust(scores: Scores) -> Statistic:
     return _plus(step_direct(scores), row_mean(scores.episodes, errors))
 
 
+def step_pseudo_inverse(scores: Scores) -> Statistic:
+    """The mean over rows of w * reward, for the pseudo-inverse weights w of slates (Swaminathan et al. 2017).
+
+    It is unbiased if the expected reward is a sum of one term for each position and the item in it.
+    """
+    return row_mean(scores.episodes, position_weights(scores.episodes) * scores.reward)
+
+
+def weighted_pseudo_inverse(scores: Scores) -> Statistic:
+    """sum(w * reward) / sum(w)."""
+    episodes, weights = scores.episodes, position_weights(scores.episodes)
+    return _quotient(episodes, episodes.total(weights * scores.reward), episodes.total(weights))
+
+
 @dataclass(frozen=True)
 class Estimator:
     statistic: Callable[[Scores], Statistic]
-    rests_on: Literal["log", "weights", "model"]
+    rests_on: Literal["log", "weights", "model", "positions"]
     columns: tuple[str, ...] = ()
     """The optional scores that it needs."""
     per_step: bool = False
@@ -152,6 +166,14 @@ ESTIMATORS = {
     "step_snips": Estimator(step_self_normalised, "weights", per_step=True),
     "step_dr": Estimator(step_doubly_robust, "weights", ("reward_logged", "reward_target"), per_step=True),
 }
+SLATE_ESTIMATORS = ESTIMATORS | {
+    "weighted_pseudo_inverse": Estimator(weighted_pseudo_inverse, "positions"),
+    "step_pseudo_inverse": Estimator(step_pseudo_inverse, "positions", per_step=True),
+}
+
+
+def estimators_for(episodes: Episodes) -> dict[str, Estimator]:
+    return ESTIMATORS if episodes.pseudo_inverse is None else SLATE_ESTIMATORS
 
 
 def point_estimate(statistic: Statistic, episodes: Episodes) -> float:
@@ -191,6 +213,11 @@ def row_mean_of_totals(episodes: Episodes, totals: Floats) -> Statistic:
 def ratios(episodes: Episodes) -> Floats:
     assert episodes.log_ratio is not None
     return np.exp(episodes.log_ratio)
+
+
+def position_weights(episodes: Episodes) -> Floats:
+    assert isinstance(episodes.pseudo_inverse, np.ndarray)
+    return episodes.pseudo_inverse
 
 
 def relative(log_weights: Floats) -> Floats:

@@ -58,6 +58,9 @@ class Overlap:
     is_fitted: bool
     fitted_ratio: Sampled | None
     """The mean of fitted over logged probability."""
+    position_weights: Weights | None = None
+    """Slates: the pseudo-inverse weights, which may be negative."""
+    contradiction: str | None = None
 
     @property
     def reservation(self) -> str | None:
@@ -70,7 +73,7 @@ class Overlap:
                 "the logged probabilities do not fit the logged actions: "
                 f"fitted ones are on average {ratio.value:.3g} times as large"
             )
-        return None
+        return self.contradiction
 
     @property
     def lack(self) -> str | None:
@@ -92,19 +95,25 @@ class Overlap:
 
 
 def measure_overlap(episodes: Episodes, bootstrap: Bootstrap) -> Overlap:
-    whole = steps = mass = anywhere = None
+    whole = steps = positions = mass = anywhere = None
     if episodes.log_ratio is not None:
         final = episodes.log_weight[episodes.last]
         whole = _weights(final, relative(final), bootstrap(episode_mean(episodes, np.exp(final))), episodes)
         by_episode = episodes.total(relative(episodes.log_ratio))
         mean_ratio = bootstrap(row_mean(episodes, ratios(episodes)))
         steps = _weights(episodes.log_ratio, by_episode, mean_ratio, episodes)
+    if isinstance(signed := episodes.pseudo_inverse, np.ndarray):
+        by_unit = np.bincount(episodes.unit, episodes.total(signed)).astype(np.float64)
+        mean = bootstrap(row_mean(episodes, signed))
+        positions = Weights(mean, float(signed.max()), effective_size(signed), effective_size(by_unit))
     if episodes.unsupported is not None:
         mass = float(episodes.unsupported.mean())
         anywhere = float(1 - np.multiply.reduceat(1 - episodes.unsupported, episodes.first).mean())
     totals = episodes.fitted_ratio
     fitted_ratio = None if totals is None else bootstrap(row_mean_of_totals(episodes, totals))
-    return Overlap(whole, steps, mass, anywhere, episodes.is_fitted, fitted_ratio)
+    return Overlap(
+        whole, steps, mass, anywhere, episodes.is_fitted, fitted_ratio, positions, episodes.contradiction
+    )
 
 
 def log_ratios(logged: Floats, target: Floats) -> Floats:

@@ -4,8 +4,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from timeloom.rl.cpe.additivity import additivity_doubt
 from timeloom.rl.cpe.episodes import Fit, Scores
-from timeloom.rl.cpe.estimators import ESTIMATORS, Estimator, episode_mean, ratios, relative, simulated_mean
+from timeloom.rl.cpe.estimators import (
+    Estimator,
+    episode_mean,
+    estimators_for,
+    ratios,
+    relative,
+    simulated_mean,
+)
 from timeloom.rl.cpe.intervals import Bootstrap, Sampled
 from timeloom.rl.cpe.overlap import Overlap
 
@@ -39,13 +47,20 @@ class Trust:
 
     probabilities: bool = False
     extrapolation: bool = False
+    additivity: bool = False
 
 
 def omitted_estimators(scores: Scores) -> dict[str, str]:
     """Why each estimator that cannot be computed is left out."""
-    omitted = {}
-    for name, estimator in ESTIMATORS.items():
-        if absent := [column for column in estimator.columns if getattr(scores, column) is None]:
+    omitted, episodes = {}, scores.episodes
+    for name, estimator in estimators_for(episodes).items():
+        if estimator.rests_on in ("weights", "positions") and episodes.log_ratio is None:
+            omitted[name] = "the log lacks true probabilities of its slates: log action_probability"
+        elif estimator.rests_on == "positions" and isinstance(episodes.pseudo_inverse, str):
+            omitted[name] = episodes.pseudo_inverse
+        elif estimator.rests_on == "positions" and not (estimator.per_step or episodes.is_one_step):
+            omitted[name] = "it takes episodes of one step"
+        elif absent := [column for column in estimator.columns if getattr(scores, column) is None]:
             omitted[name] = f"the scores have no {' and no '.join(absent)}"
     if "model_based" in omitted:
         has_reason = scores.simulation_fit != Fit()
@@ -58,18 +73,21 @@ def omitted_estimators(scores: Scores) -> dict[str, str]:
 def judge_estimates(
     scores: Scores, overlap: Overlap, bootstrap: Bootstrap, trust: Trust
 ) -> dict[str, Judged]:
-    omitted = omitted_estimators(scores)
+    omitted, estimators = omitted_estimators(scores), estimators_for(scores.episodes)
 
     def judge(name: str, fit: Fit) -> Judged:
-        estimator = ESTIMATORS[name]
+        estimator = estimators[name]
         return _judge(estimator, bootstrap(estimator.statistic(scores)), fit, scores, overlap, trust)
 
     logged = judge("logged", _completion(scores, weighted=False))
     fits = _model_fits(scores, logged, bootstrap, trust)
-    completion = _completion(scores, weighted=True)
+    if overlap.position_weights:
+        additive = Fit(0, additivity_doubt(scores, overlap, bootstrap, trust.additivity))
+        fits |= {name: additive for name, each in estimators.items() if each.rests_on == "positions"}
+    completion = _completion(scores, weighted=scores.episodes.log_ratio is not None)
     judged = {"logged": logged} | {
         name: judge(name, fits.get(name, Fit(0, None) if estimator.per_step else completion))
-        for name, estimator in ESTIMATORS.items()
+        for name, estimator in estimators.items()
         if name not in {"logged", *omitted}
     }
     if scores.episodes.smoothing:  # The weights correct the model near the policy's action, not at it.
@@ -146,12 +164,15 @@ def _judge(
     low, high = _outcome_range(scores, estimator.per_step)
     doubts: list[str | None] = []
     samples, unsupported_margin, missing = float(episodes.units), 0.0, np.zeros(2)
-    if estimator.rests_on == "weights" or (estimator.rests_on == "model" and not trust.extrapolation):
-        doubts.append(overlap.lack or (None if trust.probabilities else overlap.shortfall))
+    by_position = estimator.rests_on == "positions"  # It needs no row that shows the policy's whole slate.
+    is_weighted = by_position or estimator.rests_on == "weights"
+    if is_weighted or (estimator.rests_on == "model" and not trust.extrapolation):
+        doubts.append(overlap.lack or (None if trust.probabilities or by_position else overlap.shortfall))
         unsupported = overlap.unsupported_mass if estimator.per_step else overlap.unsupported_episodes
         unsupported_margin = 0.0 if doubts[0] else (unsupported or 0) * (high - low)
-    if estimator.rests_on == "weights":
+    if is_weighted:
         weights = overlap.step_weights if estimator.per_step else overlap.episode_weights
+        weights = overlap.position_weights if by_position else weights
         assert weights is not None
         samples = weights.effective_size
         if episodes.may_lack_more:  # Weight that is missing may belong to actions that the log never shows.

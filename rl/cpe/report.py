@@ -23,6 +23,10 @@ if TYPE_CHECKING:
     from timeloom.rl.model_files import SavedModel
 
 _WEIGHT_EDGES = (0, 0.5, 1, 2, 5, 10, 100)
+_PER_STEP = (
+    "The step_ estimates are of one slate in the logged states. A gain there is no gain over an episode, "
+    "since a slate also changes what follows."
+)
 
 
 class Interval(Record):
@@ -102,7 +106,7 @@ class Report(Findings, Manifest):
     guardrails: list[dict[str, Any]] = []
     candidates: list[Candidate] = []
     """Best first. Empty if there was one model."""
-    probabilities: Literal["logged", "fitted"] = "logged"
+    probabilities: Literal["logged", "fitted", "missing"] = "logged"
     action_shares: list[ActionShare] = []
     weight_histogram: list[WeightBin] = []
     overrides: list[str] = []
@@ -143,7 +147,9 @@ def build_report(
         verdict, reasons = contests[0].decide(
             settings.min_effect, None if trust.probabilities else overlap.reservation
         )
-        omitted = omitted_estimators(outputs[0])
+        if episodes.pseudo_inverse is not None and not (episodes.is_one_step or contests[0].headline):
+            reasons.append(_PER_STEP)
+        omitted, is_blind = omitted_estimators(outputs[0]), episodes.log_ratio is None
         reward, *others = (_findings(each, rival.model_id if rival else "logged") for each in contests)
         return Report(
             **dict(reward),
@@ -155,8 +161,8 @@ def build_report(
             omitted=omitted,
             diagnostics=_diagnostics(outputs[0], overlap, rows),
             metrics=dict(zip(metrics, others, strict=True)),
-            probabilities="fitted" if episodes.is_fitted else "logged",
-            weight_histogram=_histogram(episodes),
+            probabilities="missing" if is_blind else "fitted" if episodes.is_fitted else "logged",
+            weight_histogram=[] if is_blind else _histogram(episodes),
             overrides=[f"trust_{name}" for name, is_set in vars(trust).items() if is_set],
             verdict=verdict,
             reasons=reasons + _omissions(omitted),
@@ -210,7 +216,10 @@ def _histogram(episodes: Episodes) -> list[WeightBin]:
 def _diagnostics(scores: Scores, overlap: Overlap, rows: int) -> dict[str, int | float | None]:
     episodes = scores.episodes
     found: dict[str, int | float | None] = {}
-    for prefix, weights in (("", overlap.episode_weights), ("step_", overlap.step_weights)):
+    kinds = {"": overlap.episode_weights, "step_": overlap.step_weights}
+    if episodes.pseudo_inverse is not None:
+        kinds["pseudo_inverse_"] = overlap.position_weights
+    for prefix, weights in kinds.items():
         found[f"{prefix}effective_sample_size"] = weights.effective_size if weights else None
         found[f"{prefix}mean_weight"] = _finite(weights.mean.value) if weights else None
         found[f"{prefix}largest_weight"] = _finite(weights.largest) if weights else None

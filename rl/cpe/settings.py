@@ -33,6 +33,8 @@ class EvaluateSettings(ReportSettings):
     """Let fitted or implausible probabilities of the logger carry a verdict. The report records it."""
     trust_extrapolation: bool = False
     """Let the models carry a verdict on actions that the logger does not take. The report records it."""
+    trust_additivity: bool = False
+    """Slates: declare that rewards add over positions, so that the pseudo-inverse may carry a verdict."""
     guardrails: Guardrails = {}
     """Limits on metrics, by name. The report says which of them its intervals clear."""
     q_model: Literal["fqe", "retrace", "tree_backup", "q_lambda", "q_reg", "mrdr", "model_based", "heads"] = (

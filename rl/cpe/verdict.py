@@ -11,7 +11,8 @@ from timeloom.rl.cpe.reliability import MODELS, Judged
 
 Verdict = Literal["better", "worse", "inconclusive"]
 
-_PREFERENCE = (("wdr", "pdwis"), MODELS)
+_BY_POSITION = "weighted_pseudo_inverse"
+_PREFERENCE = (("wdr", "pdwis", _BY_POSITION), MODELS)
 """Weighted estimates hold even if the model is wrong, so they come first."""
 _ROUNDING = 1e-9
 
@@ -84,7 +85,7 @@ def _choose(judged: Mapping[str, Judged], baseline: Judged) -> str | None:
 
 def _doubts(whose: str, judged: Mapping[str, Judged]) -> list[str]:
     weighted = [name for name in _PREFERENCE[0] if name in judged][:1]
-    tried = [name for name in (*weighted, *MODELS) if name in judged]
+    tried = [name for name in (*weighted, _BY_POSITION, *MODELS) if name in judged]
     return [
         f"No estimate of the {whose}'s value is reliable.",
         *(f"{name} is unreliable: {judged[name].doubt}." for name in tried),

@@ -28,6 +28,8 @@ _METHODS = {
     "step_ips": "Inverse propensity scoring",
     "step_snips": "Self-normalised",
     "step_dr": "Doubly robust",
+    "weighted_pseudo_inverse": "By position, self-normalised",
+    "step_pseudo_inverse": "By position",
 }
 
 
