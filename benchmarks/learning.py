@@ -1,6 +1,7 @@
 """The learning marks: python benchmarks/learning.py [--only GROUP] [--json]. A miss exits with 1."""
 
 import argparse
+import importlib
 import json
 import os
 import statistics
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from learning_runs import Logs, Run, Workbench
+from marks import Check
 
 CARTPOLE, PENDULUM, ACROBOT, TAXI = "CartPole-v1", "Pendulum-v1", "Acrobot-v1", "Taxi-v4"
 SEEDS = range(5)
@@ -164,12 +166,20 @@ def teacher_marks() -> Iterator[Mark]:
         yield Mark(f"bc within 10% of its teacher, {logs.env}", [offline(logs, algorithm="bc")], nine_tenths)
 
 
-GROUPS: dict[str, Callable[[], list[Mark]]] = {
+def checks_of(*modules: str) -> list[Mark | Check]:
+    return [check for name in modules for check in importlib.import_module(name).checks()]
+
+
+GROUPS: dict[str, Callable[[], list[Mark | Check]]] = {
     "control": lambda: [*online_marks(), *random_log_marks(), *teacher_marks()],
+    "slates": lambda: checks_of("marks_tours", "marks_slateq"),
+    "models": lambda: checks_of("marks_rewards", "marks_world"),
 }
 
 
-def judge(mark: Mark, bench: Workbench) -> dict[str, Any]:
+def judge(mark: Mark | Check, bench: Workbench) -> dict[str, Any]:
+    if isinstance(mark, Check):
+        return mark.judge(bench.folder)
     returns = [bench.mean_return(run) for run in mark.runs]
     value, target = (
         mark.summary(returns),
@@ -182,6 +192,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=GROUPS, help="one group of marks")
     parser.add_argument("--match", default="", help="only the marks whose name has this text")
+    parser.add_argument("--slow", action="store_true", help="also the marks that take over five minutes each")
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--processes", type=int, default=os.cpu_count())
@@ -191,18 +202,19 @@ def main() -> int:
     flags = parser.parse_args()
     groups = [GROUPS[flags.only]] if flags.only else GROUPS.values()
     marks = [mark for group in groups for mark in group() if flags.match in mark.name]
+    marks = [mark for mark in marks if flags.slow or not (isinstance(mark, Check) and mark.slow)]
     if not marks:
         parser.error(f'no mark has "{flags.match}" in its name')
     with tempfile.TemporaryDirectory() as scratch:
         bench = Workbench(flags.work or Path(scratch), flags.device, flags.processes)
-        bench.complete([run for mark in marks for run in mark.runs])
+        bench.complete([run for mark in marks if isinstance(mark, Mark) for run in mark.runs])
         results = [judge(mark, bench) for mark in marks]
     if flags.json:
         print(json.dumps({"results": results}))
     else:
         for each in results:
             outcome = "met" if each["met"] else "MISSED"
-            print(f"{each['name']:58} {each['value']:9.2f} {each['target']:9.2f}  {outcome}")
+            print(f"{each['name']:58} {each['value']:9.3f} {each['target']:9.3f}  {outcome}")
     return 0 if all(each["met"] for each in results) else 1
 
 

@@ -6,8 +6,11 @@ from timeloom.pipeline.exports import lazy_exports
 
 if TYPE_CHECKING:
     from timeloom.jobs.predicting import predict
+    from timeloom.jobs.redistributing import redistribute
     from timeloom.jobs.runs import run
     from timeloom.jobs.studying import study
 
-__all__ = ["predict", "run", "study"]
-__getattr__ = lazy_exports(__name__, {"predict": "predicting", "run": "runs", "study": "studying"})
+__all__ = ["predict", "redistribute", "run", "study"]
+__getattr__ = lazy_exports(
+    __name__, {"predict": "predicting", "redistribute": "redistributing", "run": "runs", "study": "studying"}
+)

@@ -76,13 +76,22 @@ def _collect(parser: _Parser) -> None:
     parser.need("--env ID", _ENV)
     parser.need("--rows N", "exactly how many steps to log", type=int)
     parser.output()
-    parser.flag("--domain discrete|parametric|continuous|mdn_rnn", "how actions are written")
+    parser.flag("--domain discrete|parametric|continuous|slate|mdn_rnn", "how actions are written")
     parser.multi_steps()
     parser.flag("--policy MODEL", "the model that plays (default: random play)")
     parser.flag("--epsilon E", "the share of random decisions")
     parser.flag("--temperature T", "draw from the softmax of the model's scores")
     parser.flag("--noise S", "Gaussian noise on continuous actions, in halves of their range")
     parser.flag("--ds D", "the date of every row")
+    parser.seed()
+
+
+def _sample(parser: _Parser) -> None:
+    """write a sample log for the slate, reward and world models"""
+    names = "recommender, rankings, tours, bandit, delayed or memory"
+    parser.add_argument("name", metavar="NAME", help=names)
+    parser.need("--rows N", "how many decisions to log", type=int)
+    parser.output("FILE", "the Parquet file or URL to write")
     parser.seed()
 
 
@@ -185,6 +194,14 @@ def _predict(parser: _Parser) -> None:
     parser.flag("--split-by COLUMN", "for --scores: the unit that intervals resample")
 
 
+def _redistribute(parser: _Parser) -> None:
+    """spread each episode's delayed reward over its steps, and write the timeline"""
+    parser.need("--model MODEL", "a synthetic_reward model's folder")
+    parser.source()
+    parser.output()
+    parser.multi_steps()
+
+
 def _study(parser: _Parser) -> None:
     """test estimators where the truth is known"""
     parser.add_argument("config", metavar="CONFIG", help="a YAML file, or graph4, graph16 or gridworld")
@@ -201,6 +218,7 @@ def _scripts(parser: _Parser) -> None:
 _COMMANDS = (
     _run,
     _collect,
+    _sample,
     _validate,
     _timeline,
     _prepare,
@@ -210,6 +228,7 @@ _COMMANDS = (
     _rollout,
     _export,
     _predict,
+    _redistribute,
     _study,
     _import_minari,
     _export_minari,

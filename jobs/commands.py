@@ -77,6 +77,7 @@ def _evaluate(
 _COMMANDS: dict[str, Callable[..., Result]] = {
     "run": lambda **values: jobs.run(**values),
     "collect": collect_with_model,
+    "sample": lambda **values: pipeline.sample(**values),
     "validate": _validate,
     "timeline": lambda input, **values: spark.timeline(input, **values),
     "prepare": lambda input, **values: spark.prepare(input, **values),
@@ -86,6 +87,7 @@ _COMMANDS: dict[str, Callable[..., Result]] = {
     "rollout": rollout_model,
     "export": lambda **values: rl.export(**values),
     "predict": lambda model, input, **values: jobs.predict(model, input, **values),
+    "redistribute": lambda model, input, **values: jobs.redistribute(model, input, **values),
     "study": lambda **values: jobs.study(**values),
     "import-minari": lambda **values: pipeline.import_minari(**values),
     "export-minari": lambda input, dataset, **values: pipeline.export_minari(input, dataset, **values),

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from timeloom.pipeline.replay.columns import IdLists
     from timeloom.pipeline.replay.prioritized import PrioritizedReplayBuffer
     from timeloom.pipeline.replay.saving import load_buffer, save_buffer
+    from timeloom.pipeline.samples.sampling import sample
 
 __all__ = [
     "DataError",
@@ -32,6 +33,7 @@ __all__ = [
     "import_minari",
     "load_buffer",
     "rollout",
+    "sample",
     "save_buffer",
     "write_reagent_file",
 ]
@@ -49,6 +51,7 @@ __getattr__ = lazy_exports(
         "import_minari": "collection.minari_import",
         "load_buffer": "replay.saving",
         "rollout": "collection.rollouts",
+        "sample": "samples.sampling",
         "save_buffer": "replay.saving",
         "write_reagent_file": "features.stored",
     },

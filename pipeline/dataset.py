@@ -17,12 +17,24 @@ NO_ACTION = -1
 """The `next_action` of a discrete row that has none. An action vector is all NaN there."""
 
 
+SlateColumn = Literal["position_rewards", "clicks", "candidate_values", "best_slate", "logger_weights"]
+
+
+class Slates(Record):
+    size: int
+    """The most items that one `slate` or `best_slate` holds."""
+    most_candidates: int
+    columns: tuple[SlateColumn, ...] = ()
+    """The optional columns that every row has. `clicks` may have been derived from `position_rewards`."""
+
+
 class Actions(Record):
     kind: ActionKind
     names: tuple[str, ...] = ()
     """Discrete: an action is stored as its position here."""
     features: tuple[Feature, ...] = ()
-    """Parametric and continuous: the entries of an action vector, in order."""
+    """Parametric and continuous: the entries of an action vector, in order. Slates: those of a candidate."""
+    slates: Slates | None = None
 
 
 class Spread(Record):
@@ -96,6 +108,13 @@ def dataset_schema(layout: Layout) -> pa.Schema:
         fields.append(("metrics", pa.list_(pa.float64())))  # An absent metric is 0.
     if layout.has_distributions:
         fields.append(("action_probabilities", pa.list_(pa.float64())))
+    if layout.actions.kind == "slate":  # Each is empty where it was not logged.
+        fields += [
+            ("position_rewards", pa.list_(pa.float32())),
+            ("clicks", pa.list_(pa.bool_())),
+            ("best_slate", pa.list_(pa.int32())),
+            ("logger_weights", pa.list_(pa.float64())),
+        ]
     if layout.multi_steps:
         fields += [
             ("window_rewards", pa.list_(pa.float64())),
@@ -110,11 +129,15 @@ def dataset_schema(layout: Layout) -> pa.Schema:
 def _situation(layout: Layout, prefix: str) -> list[tuple[str, pa.DataType]]:
     """A state, what could be done in it, and what was done."""
     vector = pa.list_(pa.float32())
-    fields = [("state", vector), ("action", pa.int32() if layout.actions.kind == "discrete" else vector)]
+    # A slate is positions among the candidates, and is empty where there is none.
+    action = {"discrete": pa.int32(), "slate": pa.list_(pa.int32())}.get(layout.actions.kind, vector)
+    fields = [("state", vector), ("action", action)]
     if layout.masked:
         fields.append(("allowed", pa.list_(pa.bool_())))  # All true where unrestricted or unknown.
-    if layout.actions.kind == "parametric":
+    if layout.actions.kind in ("parametric", "slate"):
         fields.append(("candidates", vector))  # One or more action vectors, end to end.
+    if layout.actions.kind == "slate":
+        fields.append(("candidate_values", vector))  # One for each candidate, and 1 where none was logged.
     if any(feature.is_list for feature in layout.features):
         fields += [
             ("id_counts", pa.list_(pa.int32())),  # For each id-list feature, how many of `ids` are its own.

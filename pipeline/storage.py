@@ -101,20 +101,29 @@ class Location:
 
     def write(self, content: bytes) -> None:
         """Replace this file in one step: a reader sees the old content or the new."""
-        if not self.is_local:
-            with self.create() as file:
-                file.write(content)
-            return
+        with self.replacing() if self.is_local else self.create() as file:
+            file.write(content)
+
+    @contextmanager
+    def replacing(self) -> Iterator[IO[bytes]]:
+        """As `write`, for content that comes in parts. If the block fails, the old content stays."""
         # A name of its own, since another process may be writing the same file.
         draft = Location(self.fs, f"{self.path}.{secrets.token_hex(4)}{DRAFT_SUFFIX}", self.url)
         try:
             with draft.create() as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())  # Or a power cut could leave the new name without its content.
+                yield file
+                if self.is_local:  # Or a power cut could leave the new name without its content.
+                    file.flush()
+                    os.fsync(file.fileno())
             draft.move_to(self)
         finally:
             draft.remove()
+
+    def check_file_output(self, overwrite: bool) -> None:
+        if self.exists() and not self.fs.isfile(self.path):
+            raise UsageError(f"{self} is a folder, and the output must be a file")
+        if self.exists() and not overwrite:
+            raise UsageError(f"{self} already exists. Choose another file, or replace it with --overwrite.")
 
     def move_to(self, target: "Location") -> None:
         with target.reporting("write"):

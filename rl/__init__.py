@@ -8,16 +8,20 @@ if TYPE_CHECKING:
     from timeloom.rl.cpe.evaluation import evaluate
     from timeloom.rl.cpe.scores import evaluate_scores
     from timeloom.rl.policy import Policy, load_policy
+    from timeloom.rl.reward_model import RewardModel
     from timeloom.rl.serving.exporting import export
     from timeloom.rl.serving.gate import RefusedError
     from timeloom.rl.serving.predictor import Decision, Predictor
     from timeloom.rl.training.training import train, train_online
+    from timeloom.rl.world_model import WorldModel
 
 __all__ = [
     "Decision",
     "Policy",
     "Predictor",
     "RefusedError",
+    "RewardModel",
+    "WorldModel",
     "evaluate",
     "evaluate_scores",
     "export",
@@ -32,6 +36,8 @@ __getattr__ = lazy_exports(
         "Policy": "policy",
         "Predictor": "serving.predictor",
         "RefusedError": "serving.gate",
+        "RewardModel": "reward_model",
+        "WorldModel": "world_model",
         "evaluate": "cpe.evaluation",
         "evaluate_scores": "cpe.scores",
         "export": "serving.exporting",

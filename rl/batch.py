@@ -10,34 +10,54 @@ from torch import Tensor
 
 @dataclass
 class Batch:
-    """Transitions, as columns. The first axis of every tensor is the row."""
+    """Transitions, as columns. The first axis of every tensor is the row.
+
+    In a batch of sequences the second axis is time: the steps come first, and then zeros.
+    """
 
     state: Tensor
     """[rows, features], float32."""
     action: Tensor
-    """Discrete: [rows], int64. Otherwise [rows, action features]."""
+    """Discrete: [rows], int64. Slates: [rows, size], int64, then `NO_ACTION`. Otherwise [rows, features]."""
     reward: Tensor
     """Of a multi-step window, the discounted sum."""
     discount: Tensor
     """What the next state's value counts for: gamma, steps and time gaps folded in, and 0 without one."""
     next_state: Tensor
     next_action: Tensor
-    """Arbitrary, but valid, where there is none."""
+    """Arbitrary, but valid, where there is none. A slate is then all `NO_ACTION`."""
     has_next_action: Tensor | None = None
     """Discrete: [rows], bool. None: every row that bootstraps has one."""
     allowed: Tensor | None = None
     """[rows, actions] or [rows, candidates], bool. None: unrestricted."""
     next_allowed: Tensor | None = None
     candidates: Tensor | None = None
-    """Parametric: [rows, candidates, action features], padded where `allowed` is false."""
+    """Parametric and slates: [rows, candidates, action features], padded where `allowed` is false."""
     next_candidates: Tensor | None = None
     action_probability: Tensor | None = None
     metrics: Tensor | None = None
     """[rows, metrics]."""
     returns: Tensor | None = None
     """The discounted return from this row to the end of its episode."""
+    candidate_values: Tensor | None = None
+    """Slates: [rows, candidates], 0 in the padding."""
+    next_candidate_values: Tensor | None = None
+    position_rewards: Tensor | None = None
+    """Slates: [rows, size], 0 in the padding. It and the next two are None unless every row has them."""
+    clicks: Tensor | None = None
+    """[rows, size], bool."""
+    best_slate: Tensor | None = None
+    """As `action`."""
+    ordinal: Tensor | None = None
+    """Sequences: [rows, time], int64. A step's place in its episode, from 1, and 0 in the padding."""
+    terminal: Tensor | None = None
+    """Sequences: [rows, time], bool."""
+    has_next: Tensor | None = None
+    """Sequences: [rows, time], bool. The step is not terminal, and its next state is known."""
     one_step: "Batch | None" = None
     """The first step of each multi-step window, where that was asked for."""
+    raw: "Batch | None" = None
+    """This batch before it was normalised, where that was asked for."""
 
     def __len__(self) -> int:
         return self.reward.shape[0]
@@ -55,8 +75,12 @@ class Batch:
         return type(self)(**changed)
 
     def tensors(self) -> list[Tensor]:
-        own = [column for column in vars(self).values() if isinstance(column, Tensor)]
-        return own + (self.one_step.tensors() if self.one_step is not None else [])
+        columns = (column for column in vars(self).values() if column is not None)
+        return [each for one in columns for each in (one.tensors() if isinstance(one, Batch) else [one])]
+
+    @property
+    def bytes(self) -> int:
+        return sum(column.nbytes for column in self.tensors())
 
     @classmethod
     def concatenate(cls, batches: Sequence[Self]) -> Self:
@@ -71,7 +95,7 @@ class Batch:
 
 
 def _join(parts: list[Tensor]) -> Tensor:
-    """Rows end to end. Candidate lists differ in length, and are padded to the longest."""
+    """Rows end to end. Candidate lists and sequences differ in length, and are padded to the longest."""
     if parts[0].dim() > 1:
         width = max(part.shape[1] for part in parts)
         pad = torch.nn.functional.pad

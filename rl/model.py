@@ -15,6 +15,8 @@ from timeloom.rl.batch import Batch
 from timeloom.rl.choices import action_probabilities, masked
 from timeloom.rl.preprocessing import Preprocessor, RealActions
 from timeloom.rl.settings import PolicySettings, TrainSettings
+from timeloom.rl.slates.algorithm import SlateAlgorithm
+from timeloom.rl.slates.choosing import Scorer
 from timeloom.rl.task import Task
 
 
@@ -26,6 +28,8 @@ class Model(nn.Module):
         _check_action_kind(task, settings)
         self.task, self.settings = task, settings
         self.algorithm = algorithm_class(settings.algorithm, task.actions.kind)(task, settings)
+        if settings.cpe_heads and not self.algorithm.is_policy:
+            raise UsageError(f"cpe_heads learn a policy's value, and {settings.algorithm} is no policy")
         self.heads = CpeHeads(task, settings) if settings.cpe_heads else None
         self.states = Preprocessor(task.features)
         self.action_vectors = Preprocessor(task.actions.features)
@@ -78,6 +82,20 @@ class Model(nn.Module):
         """The policy's distribution over actions or candidates, its exploration included."""
         return action_probabilities(self.scores(state, allowed, candidates), allowed, self.settings.policy)
 
+    def slate_scorer(
+        self, state: Tensor, allowed: Tensor, candidates: Tensor, values: Tensor | None = None
+    ) -> Scorer:
+        """For the functions of `slates.choosing`, which take `settings.policy`. Values are 1 by default."""
+        assert isinstance(self.algorithm, SlateAlgorithm)
+        scorer = self.algorithm.scorer(
+            self.states.transform(state),
+            allowed,
+            self.action_vectors.transform(candidates),
+            allowed.float() if values is None else values.where(allowed, 0.0),
+        )
+        scale = self.algorithm.reward_scale if self.algorithm.scores_are_values else 1.0
+        return lambda prefix: (scorer(prefix) * scale).nan_to_num()
+
     def actions(self, state: Tensor) -> Tensor:
         """Continuous actions in their real range, before the noise of `settings.policy`."""
         return self.real_actions.forward(self.algorithm.act(self.states.transform(state), None, None))
@@ -102,11 +120,13 @@ class Model(nn.Module):
             next_state=self.states.transform(batch.next_state),
             reward=reward / self.algorithm.reward_scale,
             one_step=None if batch.one_step is None else self.normalise(batch.one_step),
+            raw=batch if self.algorithm.needs_raw else None,
         )
-        if self.task.actions.kind != "discrete":
-            for name in ("action", "next_action", "candidates", "next_candidates"):
-                if (vectors := getattr(batch, name)) is not None:
-                    setattr(normal, name, self.action_vectors.transform(vectors))
+        for name in ("action", "next_action", "candidates", "next_candidates"):
+            if (vectors := getattr(batch, name)) is not None and vectors.is_floating_point():
+                setattr(normal, name, self.action_vectors.transform(vectors))
+        if batch.position_rewards is not None:
+            normal.position_rewards = batch.position_rewards / self.algorithm.reward_scale
         return normal
 
     def losses(self, batch: Batch, delayed: bool) -> Losses:

@@ -70,7 +70,16 @@ def publish_model(draft: Draft, model: Model, *, steps: int, dataset_id: str | N
     return draft.publish(manifest)
 
 
-def load_model(place: PathLike) -> SavedModel:
+def load_model(place: PathLike, algorithm: str | None = None) -> SavedModel:
+    """A model of that `algorithm`; without one, any policy."""
+    saved = load_any_model(place)
+    if not (saved.manifest.algorithm == algorithm if algorithm else saved.model.algorithm.is_policy):
+        wanted = f"one that was trained with --algorithm {algorithm}" if algorithm else "a policy"
+        raise UsageError(f"{saved.folder} holds a {saved.manifest.algorithm} model, and this takes {wanted}")
+    return saved
+
+
+def load_any_model(place: PathLike) -> SavedModel:
     folder, manifest = Location.of(place), read_manifest(place, ModelManifest)
     file = stored_file(folder, manifest, _WEIGHTS)
     content = file.read()

@@ -24,6 +24,7 @@ class Task(Record):
     metrics: tuple[str, ...] = ()
     reward: Spread
     longest_episode: int
+    multi_steps: int | None = None
     environment: Environment | None = None
     image_shape: tuple[int, ...] = ()
     """If the networks convolve the state, its shape."""
@@ -36,6 +37,7 @@ class Task(Record):
             metrics=dataset.metrics,
             reward=dataset.reward,
             longest_episode=dataset.splits["train"].longest_episode,
+            multi_steps=dataset.multi_steps,
             environment=dataset.environment,
         )
 

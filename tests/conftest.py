@@ -2,6 +2,7 @@ import signal
 from collections import Counter
 from itertools import pairwise
 from pathlib import Path
+from typing import get_args
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +16,7 @@ from timeloom.pipeline.dataset import (
     Actions,
     DatasetManifest,
     Layout,
+    SlateColumn,
     SplitSize,
     Spread,
     dataset_schema,
@@ -57,13 +59,14 @@ def make_dataset(tmp_path_factory):
 
     `state`, `action` and `reward` are needed. By default each row is a terminal episode of its own, features
     pass through untouched, and discrete actions are named "0", "1", ... `groups` gives the row groups' sizes.
+    Slates need `actions`, and `candidates` as flat lists.
     """
 
     def build(columns, *, actions=None, groups=None, splits=("train",), folder=None, **manifest):
         rows, state, action = (
             len(columns["reward"]),
             np.asarray(columns["state"]),
-            np.asarray(columns["action"]),
+            np.asarray([[0]] if actions else columns["action"]),
         )
         kind = "discrete" if action.ndim == 1 else "parametric" if "candidates" in columns else "continuous"
         vector = {"discrete": (), "parametric": ("untouched",), "continuous": ("continuous_action",)}[kind]
@@ -81,6 +84,10 @@ def make_dataset(tmp_path_factory):
         terminal = np.asarray(columns.get("terminal", np.ones(rows, bool)))
         episodes = [str(name) for name in columns.get("mdp_id", range(rows))]
         numbers = np.asarray(columns.get("sequence_number", np.zeros(rows, int)))
+        if actions.slates:
+            ones = [[1.0] * (len(row) // len(actions.features)) for row in columns["candidates"]]
+            unlogged = dict.fromkeys(get_args(SlateColumn), [[]] * rows)
+            columns = {"candidate_values": ones, **unlogged, **columns}
         values = {
             **{f"next_{name}": column for name, column in columns.items()},
             **{"unit": episodes, "ds": [""] * rows, "action_probability": np.full(rows, np.nan)},

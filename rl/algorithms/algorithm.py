@@ -1,7 +1,9 @@
 """What the loop asks of an algorithm."""
 
+from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from timeloom.rl.batch import Batch
@@ -15,11 +17,20 @@ VALUE = "value"
 """The statistic that the loop watches for divergence: the mean learned value, in scaled rewards."""
 
 
+@dataclass(frozen=True)
+class Sequences:
+    """Asks for batches of [rows, time, ...]. Their `discount` means nothing, and they have no candidates."""
+
+    window: int | None = None
+    """A row is up to this many steps, from any step on and never past a cut. None: a whole episode."""
+
+
 class Algorithm(nn.Module, Generic[SettingsT]):
     """Networks and losses. The loop does the rest, by two rules.
 
     A network is trained on the loss that has its attribute's name. An attribute `target_x` follows `x`.
     Batches arrive normalised: transformed features, scaled rewards, continuous actions in [-1, 1].
+    A network whose loss is absent from an update is left as it is.
     """
 
     settings_class: ClassVar[type[TrainSettings]] = TrainSettings
@@ -29,12 +40,23 @@ class Algorithm(nn.Module, Generic[SettingsT]):
     """On top of `defaults`, when it learns in an environment."""
     scores_are_values: ClassVar[bool] = True
     """`act` gives Q-values, not logits."""
+    is_policy: ClassVar[bool] = True
+    """Otherwise it predicts. It learns from datasets only, and is judged by its losses on held-out rows."""
     explores = False
     """`explore` draws at random, so it needs no noise on top."""
     bootstraps = True
     """It has no use for a row that is cut off without a next state."""
     needs_next_action = False
     needs_probabilities = False
+    needs_raw = False
+    """Its batches also come as they were logged, in `Batch.raw`."""
+    sequences: Sequences | None = None
+    can_be_captured = True
+    """`losses` does the same on any values and at any `step`, so a CUDA graph can replay it."""
+    step = 0
+    """How many updates came before this one. The loop sets it."""
+    dropped_rows = ""
+    """What the rows have that `keeps` leaves out, and the fix: it follows "all training rows have"."""
     delay = 1
     """`delayed_losses` and the target networks wait for every so many updates."""
 
@@ -44,6 +66,16 @@ class Algorithm(nn.Module, Generic[SettingsT]):
         self.reward_scale = settings.reward_scale or task.typical_reward
         self.weight_decays: dict[str, float] = {}
         """By network."""
+
+    def start_training(self, device: torch.device) -> None:
+        """Load what only training needs. A module that is kept inside a list is neither learned nor saved."""
+
+    def calibrate(self, batch: Batch) -> None:
+        """Sees the first batch of a fresh model. What it writes into a network's buffers is saved."""
+
+    def keeps(self, raw: Batch) -> Tensor | None:
+        """Which rows to learn from, or None for all. Held-out rows all count."""
+        return None
 
     def act(self, state: Tensor, allowed: Tensor | None, candidates: Tensor | None) -> Tensor:
         """A score for each action or candidate; for continuous actions, the action."""
@@ -56,6 +88,10 @@ class Algorithm(nn.Module, Generic[SettingsT]):
     def losses(self, batch: Batch) -> Losses:
         """Scalars by name. Those that name no network are only logged."""
         raise NotImplementedError
+
+    def held_out(self, batch: Batch) -> Losses:
+        """Means over the rows of a batch that it does not learn from."""
+        return self.losses(batch)
 
     def delayed_losses(self, batch: Batch) -> Losses:
         return {}

@@ -4,6 +4,7 @@ import importlib
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from timeloom.pipeline.dataset import DatasetManifest
 from timeloom.pipeline.errors import UsageError, did_you_mean, listing
 from timeloom.pipeline.schema import ActionKind
 from timeloom.pipeline.settings import merged, parse_settings
@@ -21,11 +22,18 @@ ALGORITHMS: dict[str, dict[ActionKind, str]] = {
     "ddpg": {"continuous": "ddpg:DDPG"},
     "dqn": {"discrete": "dqn:DQN"},
     "iql": {"continuous": "iql:IQL"},
+    "mdn_rnn": dict.fromkeys(("discrete", "continuous"), "mdn_rnn:MdnRnn"),
     "parametric_dqn": {"parametric": "parametric_dqn:ParametricDQN"},
     "ppo": {"discrete": "ppo:PPO"},
     "qrdqn": {"discrete": "qrdqn:QRDQN"},
     "reinforce": {"discrete": "reinforce:Reinforce"},
+    "reward": dict.fromkeys(("discrete", "parametric", "continuous", "slate"), "reward:Reward"),
     "sac": {"continuous": "sac:SAC"},
+    "seq2slate": {"slate": "seq2slate:Seq2Slate"},
+    "slateq": {"slate": "slateq:SlateQ"},
+    "synthetic_reward": dict.fromkeys(
+        ("discrete", "parametric", "continuous"), "synthetic_reward:SyntheticReward"
+    ),
     "td3": {"continuous": "td3:TD3"},
     "td3_bc": {"continuous": "td3_bc:TD3BC"},
 }
@@ -33,12 +41,21 @@ OFFLINE_DEFAULTS: dict[ActionKind, str] = {
     "discrete": "cql",
     "parametric": "parametric_dqn",
     "continuous": "cql",
+    "slate": "seq2slate",
 }
 ONLINE_DEFAULTS: dict[ActionKind, str] = {
     "discrete": "dqn",
     "parametric": "parametric_dqn",
     "continuous": "sac",
 }
+
+
+def offline_default(dataset: DatasetManifest) -> str:
+    """SlateQ needs each position's reward, and pays where a slate has a future."""
+    slates, has_future = dataset.actions.slates, dataset.splits["train"].longest_episode > 1
+    if slates and has_future and "position_rewards" in slates.columns:
+        return "slateq"
+    return OFFLINE_DEFAULTS[dataset.actions.kind]
 
 
 def action_kinds(name: object) -> list[ActionKind]:
@@ -65,6 +82,8 @@ def resolve_settings(
     """The user's settings over the algorithm's defaults."""
     name = values.get("algorithm") or (ONLINE_DEFAULTS if online else OFFLINE_DEFAULTS)[kind]
     algorithm = algorithm_class(name, kind)
+    if online and not algorithm.is_policy:
+        raise UsageError(f"{name} learns from a dataset only. Collect and prepare one, and give --data.")
     layers = (algorithm.defaults, algorithm.online_defaults if online else {}, values, {"algorithm": name})
     return parse_settings(algorithm.settings_class, merged(*layers), where)
 

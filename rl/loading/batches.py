@@ -18,12 +18,16 @@ _COPIES = 3
 """A pool is in memory this many times over while its row groups are joined and the next ones decoded."""
 
 
+class NoRowsError(DataError):
+    """Every row was left out."""
+
+
 class ShuffledBatches:
     """Each epoch visits every row once; a batch may straddle two epochs, so all are full.
 
     Rows that fit in `memory_bytes` stay resident on `device`. Otherwise Petastorm shuffles the row groups,
     and the rows are shuffled within pools of as many groups as fit. `decode` may leave rows out. `finish` is
-    applied to many batches at once, just before they are cut apart.
+    applied to many batches at once, just before they are cut apart. `read` may regroup or drop what it reads.
     """
 
     def __init__(
@@ -39,8 +43,9 @@ class ShuffledBatches:
         device: torch.device | str = "cpu",
         finish: Callable[[Batch], Batch] = lambda batch: batch,
         rows_done: int = 0,
+        read: Callable[..., Generator[Batch]] = read_row_groups,
     ) -> None:
-        self._read = partial(read_row_groups, files, columns, decode, threads=threads)
+        self._read = partial(read, files, columns, decode, threads=threads)
         self._batch_size, self._seed, self._device, self._finish = batch_size, seed, device, finish
         self._pool_bytes = memory_bytes // _COPIES
         self._resident = self._load_if_small() if 4 * files.values(columns) <= self._pool_bytes else None
@@ -63,7 +68,7 @@ class ShuffledBatches:
         rows = widest = 0
         with closing(self._read(seed=order)) as groups:
             for group in filter(len, groups):
-                width = _bytes(group) // len(group)
+                width = group.bytes // len(group)
                 if waiting and (rows + len(group)) * max(widest, width) > self._pool_bytes:
                     yield self._drain(waiting)
                     rows = widest = 0
@@ -89,12 +94,12 @@ class ShuffledBatches:
                 for pool in pools:
                     shuffled = torch.from_numpy(random.permutation(len(pool))[skip:]).to(self._device)
                     rows, skip = rows + len(pool), max(0, skip - len(pool))
-                    chunk_rows = max(self._batch_size, _CHUNK_BYTES * len(pool) // _bytes(pool))
+                    chunk_rows = max(self._batch_size, _CHUNK_BYTES * len(pool) // pool.bytes)
                     for start in range(0, len(shuffled), chunk_rows):
                         yield self._finish(pool[shuffled[start : start + chunk_rows]])
                     del pool  # Frees it before the next one is built.
             if rows == 0:
-                raise DataError("there is no row to learn from: none is terminal or has a next step")
+                raise NoRowsError("there is no row to learn from: none is terminal or has a next step")
             epoch, skip = epoch + 1 + skip // rows, skip % rows
 
     def _cut(self, chunks: Generator[Batch]) -> Generator[Batch]:
@@ -112,7 +117,3 @@ class ShuffledBatches:
                     yield chunk[start : start + size]
                     start += size
                 begun = [chunk[start:]] if start < len(chunk) else []
-
-
-def _bytes(batch: Batch) -> int:
-    return sum(column.nbytes for column in batch.tensors())

@@ -16,7 +16,9 @@ from timeloom.pipeline.features.feature import Feature
 from timeloom.pipeline.features.id_slots import append_id_slots
 from timeloom.rl.batch import Batch
 
-_SITUATION = ("state", "action", "allowed", "candidates", "id_counts", "ids", "id_scores")
+_SITUATION = ("state", "action", "allowed", "candidates", "candidate_values", "id_counts", "ids", "id_scores")
+_POSITIONS = {"position_rewards": 0.0, "clicks": False, "best_slate": NO_ACTION}
+"""The optional columns with one entry for each place of a slate, and what pads each."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ class Decoder:
             *step,
             "action_probability",
             "metrics",
+            *_POSITIONS,
         ]
         return [name for name in dataset_schema(self.layout).names if name in wanted]
 
@@ -64,6 +67,7 @@ class Decoder:
             next_candidates=next_candidates,
             action_probability=_floats(vector(table, "action_probability")),
             metrics=None if metrics is None else _floats(metrics),
+            **self._slate_columns(table),
         )
 
     def has_target(self, table: pa.Table, needs_next_action: bool = False) -> Tensor:
@@ -77,6 +81,8 @@ class Decoder:
         column = f"{self._prefix}next_action"
         if self.layout.actions.kind == "discrete":
             return np.asarray(vector(table, column) != NO_ACTION)
+        if self.layout.actions.kind == "slate":
+            return np.asarray(_flat(table, column)[1] > 0)
         return np.asarray(~np.isnan(matrix(table, column, len(self.layout.actions.features))[:, 0]))
 
     @property
@@ -88,8 +94,8 @@ class Decoder:
             return vector(table, "reward"), step_discounts(
                 vector(table, "time_diff"), self.gamma, self.time_unit
             )
-        rewards, inside = _padded(table, "window_rewards", 1)
-        gaps, _ = _padded(table, "window_time_diffs", 1)
+        rewards, inside = padded(table, "window_rewards", 1)
+        gaps, _ = padded(table, "window_time_diffs", 1)
         steps = np.where(inside, step_discounts(gaps[..., 0], self.gamma, self.time_unit), 1.0)
         after = steps.cumprod(axis=1, dtype=np.float64)
         return rewards[:, 0, 0] + (rewards[:, 1:, 0] * after[:, :-1]).sum(axis=1), after[:, -1]
@@ -111,12 +117,24 @@ class Decoder:
     def _action(self, table: pa.Table, column: str) -> Tensor:
         if self.layout.actions.kind == "discrete":
             return torch.from_numpy(np.maximum(vector(table, column), 0).astype(np.int64))
+        if slates := self.layout.actions.slates:
+            return _positions(table, column, slates.size, NO_ACTION)
         return _floats(np.nan_to_num(matrix(table, column, len(self.layout.actions.features))))
+
+    def _slate_columns(self, table: pa.Table) -> dict[str, Any]:
+        if not (slates := self.layout.actions.slates):
+            return {}
+        values = ("candidate_values", "next_candidate_values")
+        return {name: _floats(padded(table, name, 1)[0][..., 0]) for name in values} | {
+            name: _positions(table, name, slates.size, filler)
+            for name, filler in _POSITIONS.items()
+            if name in slates.columns
+        }
 
     def _choices(self, table: pa.Table, prefix: str) -> tuple[Tensor | None, Tensor | None]:
         actions = self.layout.actions
-        if actions.kind == "parametric":
-            candidates, allowed = _padded(table, f"{prefix}candidates", len(actions.features))
+        if actions.kind in ("parametric", "slate"):
+            candidates, allowed = padded(table, f"{prefix}candidates", len(actions.features))
             allowed[:, 0] = True  # Where nothing follows the list may be empty, and the discount is 0.
             return torch.from_numpy(allowed), _floats(np.nan_to_num(candidates))
         if self.layout.masked:
@@ -149,14 +167,24 @@ def _flat(table: pa.Table, column: str) -> tuple[NDArray[Any], NDArray[np.int32]
     return lists.flatten().to_numpy(zero_copy_only=False), pc.list_value_length(lists).to_numpy(False)
 
 
-def _padded(table: pa.Table, column: str, width: int) -> tuple[NDArray[Any], NDArray[np.bool_]]:
+def padded(table: pa.Table, column: str, width: int) -> tuple[NDArray[Any], NDArray[np.bool_]]:
     """Lists of `width`-long items as [rows, longest, width], and which places hold an item."""
     values, lengths = _flat(table, column)
     counts = lengths // width
     inside = np.arange(counts.max(initial=1)) < counts[:, None]
-    padded = np.zeros((*inside.shape, width), dtype=values.dtype)
-    padded[inside] = values.reshape(-1, width)
-    return padded, inside
+    items = np.zeros((*inside.shape, width), dtype=values.dtype)
+    items[inside] = values.reshape(-1, width)
+    return items, inside
+
+
+def _positions(table: pa.Table, column: str, size: int, filler: float) -> Tensor:
+    """[rows, size], of the type of `filler`."""
+    values, inside = padded(table, column, 1)
+    if inside.shape[1] > size:
+        raise DataError(f'the dataset is damaged: a row of "{column}" has more than {size} values')
+    filled = torch.full((len(values), size), filler)
+    filled[:, : inside.shape[1]] = torch.from_numpy(np.where(inside, values[..., 0], filler))
+    return filled
 
 
 def _floats(values: NDArray[Any]) -> Tensor:

@@ -48,7 +48,7 @@ class Learner:
         self._descend: dict[bool, Callable[[Sequence[Batch]], list[str]]] = {
             delayed: partial(self._descend_on, delayed=delayed) for delayed in (False, True)
         }
-        if all(each.can_be_captured for each in self._descents.values()):
+        if model.algorithm.can_be_captured and all(each.can_be_captured for each in self._descents.values()):
             self._descend = {delayed: Graphed(work) for delayed, work in self._descend.items()}
 
     def update(self, batches: Sequence[Batch]) -> None:
@@ -57,6 +57,8 @@ class Learner:
             for module in self.model.networks.modules():
                 if isinstance(module, Network):
                     module.calibrate(batches[0].state)
+            self.model.algorithm.calibrate(batches[0])
+        self.model.algorithm.step = self.step
         self.step += 1
         for name in self._descend[self.step % self.model.algorithm.delay == 0](batches):
             self._counts[name] += len(batches)

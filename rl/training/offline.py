@@ -2,8 +2,10 @@
 
 import dataclasses
 import threading
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import closing
+from functools import partial
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,19 +13,22 @@ import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
-from timeloom.pipeline.dataset import Dataset
+from timeloom.pipeline.dataset import Dataset, Split
 from timeloom.pipeline.errors import DataError
+from timeloom.pipeline.problems import example_line
 from timeloom.pipeline.progress import log
 from timeloom.rl.batch import Batch
-from timeloom.rl.loading.batches import ShuffledBatches
+from timeloom.rl.loading.batches import NoRowsError, ShuffledBatches
 from timeloom.rl.loading.bridge import read_row_groups
 from timeloom.rl.loading.decoding import Decoder, step_discounts, vector
 from timeloom.rl.loading.parquet_files import ParquetFiles
+from timeloom.rl.loading.sequences import read_sequences
 from timeloom.rl.model import Model
 from timeloom.rl.settings import PolicyGradientSettings
 from timeloom.rl.task import Task
 from timeloom.rl.training.returns import episode_returns
 
+_EXAMPLES = 5
 _TOLERATED_SHARE = 0.1
 """Of a row group, that may be left out for want of a next action without a word."""
 
@@ -44,11 +49,52 @@ class DatasetFeed:
     def batches(self, model: Model, steps_done: int) -> Generator[Batch]:
         settings, algorithm = model.settings, model.algorithm
         files = ParquetFiles(self.dataset, "train")
-        returns = None
+        read = _reader(model)
+
+        def read_kept(*source: Any, **options: Any) -> Generator[Batch]:
+            with closing(read(*source, **options)) as groups:
+                for group in groups:
+                    kept = algorithm.keeps(group)
+                    yield group if kept is None else group[kept]
+
+        batches = ShuffledBatches(
+            files,
+            *self._decoding(model, files),
+            batch_size=settings.batch_size,
+            seed=settings.seed,
+            memory_bytes=settings.memory_mb * 2**20,
+            threads=settings.reader_threads,
+            device=model.device,
+            finish=model.normalise,
+            rows_done=steps_done * settings.accumulate * settings.batch_size,
+            read=read_kept,
+        )
+        with closing(batches):
+            try:
+                yield from batches
+            except NoRowsError:
+                if algorithm.dropped_rows:
+                    raise self._all_dropped(files, algorithm.dropped_rows) from None
+                raise
+
+    def one_pass(self, model: Model, split: Split) -> Generator[Batch]:
+        """Every row of a split once, normalised, in batches of at most the model's size."""
+        files, size = ParquetFiles(self.dataset, split), model.settings.batch_size
+        with closing(_reader(model)(files, *self._decoding(model, files))) as groups:
+            for group in groups:
+                for start in range(0, len(group), size):
+                    yield model.normalise(group[start : start + size].map(lambda one: one.to(model.device)))
+
+    def _decoding(
+        self, model: Model, files: ParquetFiles
+    ) -> tuple[list[str], Callable[[pa.Table, int], Batch]]:
+        """The columns to read, and what makes a raw batch of them."""
+        settings, algorithm, returns = model.settings, model.algorithm, None
         if isinstance(settings, PolicyGradientSettings):
             returns = _returns(files, model, settings)
         single = Decoder(self._manifest, model.task.features, settings.gamma, settings.time_unit)
-        windows = bool(self._manifest.multi_steps) and settings.use_multi_steps and returns is None
+        wants_windows = settings.use_multi_steps and returns is None and algorithm.is_policy
+        windows = bool(self._manifest.multi_steps) and wants_windows
         decoder = dataclasses.replace(single, windows=windows)
         with_single = windows and model.learns_single_steps
 
@@ -60,7 +106,7 @@ class DatasetFeed:
                 self._check_probabilities(batch, settings.algorithm)
             else:
                 batch.action_probability = None
-            if not algorithm.bootstraps and not settings.cpe_heads:
+            if not (algorithm.is_policy and (algorithm.bootstraps or settings.cpe_heads)):
                 return batch
             usable = decoder.has_target(table, algorithm.needs_next_action)
             if usable.all():
@@ -68,20 +114,13 @@ class DatasetFeed:
             self._warn_of_lost_rows(decoder.has_target(table) & ~usable, settings.algorithm)
             return batch[usable]
 
-        batches = ShuffledBatches(
-            files,
-            sorted({*decoder.columns, *(single.columns if with_single else ())}),
-            decode,
-            batch_size=settings.batch_size,
-            seed=settings.seed,
-            memory_bytes=settings.memory_mb * 2**20,
-            threads=settings.reader_threads,
-            device=model.device,
-            finish=model.normalise,
-            rows_done=steps_done * settings.accumulate * settings.batch_size,
-        )
-        with closing(batches):
-            yield from batches
+        return sorted({*decoder.columns, *(single.columns if with_single else ())}), decode
+
+    def _all_dropped(self, files: ParquetFiles, reason: str) -> DataError:
+        first = files.read(files.paths[0], 0, ["mdp_id", "sequence_number", "reward"])[:_EXAMPLES].to_pylist()
+        lines = (example_line(row | {"detail": f"reward {row['reward']:g}"}) for row in first)
+        head = f"all {files.rows:,} training rows of {self.description} have {reason}"
+        return DataError("\n  ".join([head, *lines]))
 
     def _warn_of_lost_rows(self, lost: Tensor, algorithm: str) -> None:
         if lost.float().mean() > _TOLERATED_SHARE and self._warned.acquire(blocking=False):
@@ -96,8 +135,14 @@ class DatasetFeed:
         if batch.action_probability is None or not (batch.action_probability > 0).all():
             raise DataError(
                 f"{algorithm} needs an action_probability in every row, and {self.description} lacks some. "
-                "Log them, or choose a value method such as cql."
+                "Log them, or choose a method that needs none."
             )
+
+
+def _reader(model: Model) -> Callable[..., Generator[Batch]]:
+    if (sequences := model.algorithm.sequences) is None:
+        return read_row_groups
+    return partial(read_sequences, window=sequences.window, memory_bytes=model.settings.memory_mb * 2**20)
 
 
 def _returns(files: ParquetFiles, model: Model, settings: PolicyGradientSettings) -> Tensor:

@@ -18,9 +18,9 @@ from timeloom.pipeline.progress import log
 from timeloom.pipeline.schema import ActionKind, Environment
 from timeloom.pipeline.settings import merged, parse_settings
 from timeloom.pipeline.storage import Location, PathLike
-from timeloom.rl.algorithms.registry import action_kinds, resolve_settings
+from timeloom.rl.algorithms.registry import action_kinds, offline_default, resolve_settings
 from timeloom.rl.model import Model
-from timeloom.rl.model_files import ModelManifest, load_model, publish_model
+from timeloom.rl.model_files import ModelManifest, load_any_model, publish_model
 from timeloom.rl.settings import RESUMABLE, OnlineSettings, TrainSettings
 from timeloom.rl.training.checkpoints import (
     CHECKPOINT,
@@ -64,6 +64,8 @@ def train(
     checkpoint = _claim(folder, overwrite, resume)
     if "online" in settings:
         raise UsageError("the `online` settings apply to training in an environment, not from a dataset")
+    if not (checkpoint or settings.get("algorithm")):
+        settings["algorithm"] = offline_default(dataset.manifest)
     chosen = _settings(settings, checkpoint, dataset.manifest.actions.kind, online=False)
     return _train(DatasetFeed(dataset), folder, chosen, checkpoint, on_metrics)
 
@@ -156,6 +158,8 @@ def _train(
     with isolated_torch(settings.seed, settings.threads, device):
         learner = _learner(feed, settings, checkpoint, device)
         model, first_step = learner.model, learner.step
+        with torch.random.fork_rng(devices=[]):
+            model.algorithm.start_training(device)
         weights = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
         if settings.threads is None and weights * settings.batch_size < _WORK_FOR_THREADS:
             torch.set_num_threads(1)
@@ -222,7 +226,7 @@ def _learner(
 
 def _warm_model(feed: Feed, settings: TrainSettings, place: str) -> Model:
     """The earlier model's weights, with the feature statistics and the reward scale that they assume."""
-    earlier, task = load_model(place).model, feed.task()
+    earlier, task = load_any_model(place).model, feed.task()
     earlier.task.check_fits(task, feed.description)
     inputs = {name: getattr(earlier.task, name) for name in ("features", "actions", "image_shape")}
     scale = {"reward_scale": settings.reward_scale or earlier.algorithm.reward_scale}

@@ -1,11 +1,15 @@
-"""CPE on the select split while a model trains, and the checkpoint that it favours."""
+"""Scores on the select split while a model trains, and the checkpoint that they favour."""
 
 import math
 import time
+from collections.abc import Callable
+from functools import partial
 
 from timeloom.pipeline.dataset import Dataset
 from timeloom.pipeline.progress import log
 from timeloom.rl.cpe.ranking import SCORE, Ranker
+from timeloom.rl.model import Model
+from timeloom.rl.training.held_out import HELD_OUT_SCORE, select_statistics
 from timeloom.rl.training.learner import Learner
 
 _SHORTEST_INTERVAL = 1_000
@@ -18,10 +22,15 @@ class Watch:
     def __init__(self, learner: Learner, dataset: Dataset | None) -> None:
         self._learner, settings = learner, learner.model.settings
         self.seconds = 0.0
-        self._ranker: Ranker | None = None
+        self._ranker: Callable[[Model], dict[str, float]] | None = None
+        self._score = SCORE if learner.model.algorithm.is_policy else HELD_OUT_SCORE
         self._interval = self._first = settings.cpe_every or _SHORTEST_INTERVAL
         if dataset and settings.cpe and dataset.manifest.splits["select"].rows:
-            self._ranker = Ranker(dataset, settings.gamma, settings.time_unit, settings.seed)
+            self._ranker = (
+                Ranker(dataset, settings.gamma, settings.time_unit, settings.seed)
+                if learner.model.algorithm.is_policy
+                else partial(select_statistics, dataset)
+            )
             epoch = math.ceil(
                 dataset.manifest.splits["train"].rows / settings.batch_size / settings.accumulate
             )
@@ -42,7 +51,7 @@ class Watch:
             with learner.averaged():
                 statistics = self._ranker(learner.model)
                 if learner.model.settings.keep == "best":
-                    learner.keep_if_best(statistics[SCORE])
+                    learner.keep_if_best(statistics[self._score])
         except Exception as error:  # The weights are worth more than any score of them.
             log.warning("Training goes on without CPE, and keeps its last weights: %s", error)
             self._ranker, learner.best, statistics = None, {}, {}

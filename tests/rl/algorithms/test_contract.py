@@ -1,13 +1,18 @@
-"""What every algorithm must do."""
+"""What every algorithm must do that learns to choose one action."""
 
 import numpy as np
 import pytest
 
 from timeloom.pipeline import UsageError
 from timeloom.rl import load_policy, train, train_online
-from timeloom.rl.algorithms.registry import ALGORITHMS
+from timeloom.rl.algorithms.registry import ALGORITHMS, algorithm_class
 
-EACH = [(name, kind) for name, kinds in ALGORITHMS.items() for kind in kinds]
+EACH = [
+    (name, kind)
+    for name, kinds in ALGORITHMS.items()
+    for kind in kinds
+    if kind != "slate" and algorithm_class(name, kind).is_policy
+]
 SMALL = {"batch_size": 16, "network": {"hidden": [8]}}
 STATES = np.random.default_rng(1).normal(size=(40, 3))
 CANDIDATES = np.random.default_rng(2).uniform(-1, 1, (40, 3, 2))

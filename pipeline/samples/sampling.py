@@ -1,0 +1,58 @@
+"""`sample`: a generator's log, as one Parquet file."""
+
+import importlib
+from collections.abc import Iterator
+from itertools import chain
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from timeloom.pipeline.errors import UsageError, did_you_mean
+from timeloom.pipeline.settings import parse_settings
+from timeloom.pipeline.storage import Location, PathLike
+
+SAMPLES = ("recommender", "rankings", "tours", "bandit", "delayed", "memory")
+"""Each is a module of this package, as `SampleSettings` describes."""
+
+
+def sample(
+    name: str, rows: int, output: PathLike, *, overwrite: bool = False, **settings: Any
+) -> dict[str, Any]:
+    """Write a made-up log of exactly `rows` decisions. Each name has settings of its own."""
+    generator = generator_of(name)
+    options, file = parse_settings(generator.Options, settings | {"rows": rows}), Location.of(output)
+    file.check_file_output(overwrite)
+    tables, episodes = _first_rows(generator.generate(options), options.rows), 0
+    first = next(tables)
+    with file.replacing() as stream, pq.ParquetWriter(stream, first.schema) as writer:
+        for table in chain([first], tables):
+            writer.write_table(table)
+            episodes += pc.count_distinct(table["mdp_id"]).as_py()
+    return {"rows": options.rows, "episodes": episodes}
+
+
+def generator_of(name: str) -> ModuleType:
+    if name not in SAMPLES:
+        raise UsageError(f'unknown sample "{name}". {did_you_mean(str(name), SAMPLES)}')
+    return importlib.import_module(f"{__package__}.{name}")
+
+
+def _first_rows(tables: Iterator[pa.Table], rows: int) -> Iterator[pa.Table]:
+    for table in tables:
+        if len(table) >= rows:
+            yield _cut(table[:rows])
+            return
+        rows -= len(table)
+        yield table
+
+
+def _cut(table: pa.Table) -> pa.Table:
+    if "truncated" not in table.column_names:
+        return table
+    truncated = np.array(table["truncated"])
+    truncated[-1] = not table["terminal"][-1].as_py()
+    return table.set_column(table.column_names.index("truncated"), "truncated", pa.array(truncated))

@@ -1,0 +1,1 @@
+"""Policies that choose an ordered list of candidates."""
