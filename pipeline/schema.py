@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from timeloom.pipeline.artifacts import Manifest, Record
 
-ActionKind = Literal["discrete", "parametric", "continuous"]
+ActionKind = Literal["discrete", "parametric", "continuous", "slate"]
 
 FEATURES = pa.map_(pa.int64(), pa.float64())
 NAMED_NUMBERS = pa.map_(pa.string(), pa.float64())

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 import torch
 from torch import Tensor, nn
 
+from timeloom.pipeline.dataset import Dataset
 from timeloom.rl.batch import Batch
 from timeloom.rl.settings import TrainSettings
 from timeloom.rl.task import Task
@@ -70,8 +71,8 @@ class Algorithm(nn.Module, Generic[SettingsT]):
     def start_training(self, device: torch.device) -> None:
         """Load what only training needs. A module that is kept inside a list is neither learned nor saved."""
 
-    def calibrate(self, batch: Batch) -> None:
-        """Sees the first batch of a fresh model. What it writes into a network's buffers is saved."""
+    def survey(self, dataset: Dataset) -> None:
+        """Sees a fresh model's dataset. What it writes into a network's buffers is saved."""
 
     def keeps(self, raw: Batch) -> Tensor | None:
         """Which rows to learn from, or None for all. Held-out rows all count."""

@@ -57,7 +57,6 @@ class Learner:
             for module in self.model.networks.modules():
                 if isinstance(module, Network):
                     module.calibrate(batches[0].state)
-            self.model.algorithm.calibrate(batches[0])
         self.model.algorithm.step = self.step
         self.step += 1
         for name in self._descend[self.step % self.model.algorithm.delay == 0](batches):

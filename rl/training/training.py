@@ -221,7 +221,10 @@ def _learner(
         return learner
     if settings.warm_start:
         return Learner(_warm_model(feed, settings, settings.warm_start).to(device))
-    return Learner(Model(feed.task().for_network(settings.network), settings).to(device))
+    model = Model(feed.task().for_network(settings.network), settings)
+    if isinstance(feed, DatasetFeed):
+        model.algorithm.survey(feed.dataset)
+    return Learner(model.to(device))
 
 
 def _warm_model(feed: Feed, settings: TrainSettings, place: str) -> Model:
