@@ -34,6 +34,11 @@ def sinusoids(length: int, width: int) -> Tensor:
     return torch.where(column % 2 == 0, angles.sin(), angles.cos())
 
 
+def feed_forward_layers(width: int, hidden: int, epsilon: float = 1e-5) -> nn.Sequential:
+    layers = nn.LayerNorm(width, epsilon), nn.Linear(width, hidden), nn.ReLU(), nn.Linear(hidden, width)
+    return nn.Sequential(*layers)
+
+
 class EncoderLayer(nn.Module):
     """Self-attention, then a feed-forward layer. Each reads a normalised copy and adds to the input."""
 
@@ -44,12 +49,7 @@ class EncoderLayer(nn.Module):
         self._heads, self._dropout = heads, dropout
         self.attention_norm = nn.LayerNorm(width, epsilon)
         self.query, self.key, self.value, self.output = (nn.Linear(width, width) for _ in range(4))
-        self.feed_forward = nn.Sequential(
-            nn.LayerNorm(width, epsilon),
-            nn.Linear(width, feed_forward),
-            nn.ReLU(),
-            nn.Linear(feed_forward, width),
-        )
+        self.feed_forward = feed_forward_layers(width, feed_forward, epsilon)
 
     def forward(self, items: Tensor, bias: Tensor | None = None, positions: Tensor | None = None) -> Tensor:
         """[rows, length, width]. `positions`, [length, width], are added to the queries and keys only."""
