@@ -13,6 +13,9 @@ FEATURES = pa.map_(pa.int64(), pa.float64())
 NAMED_NUMBERS = pa.map_(pa.string(), pa.float64())
 ID_LISTS = pa.map_(pa.int64(), pa.list_(pa.int64()))
 ID_SCORE_LISTS = pa.map_(pa.int64(), FEATURES)
+CANDIDATES = pa.list_(FEATURES)
+POSITIONS = pa.list_(pa.int64())
+NUMBERS = pa.list_(pa.float64())
 
 
 @dataclass(frozen=True)
@@ -25,9 +28,34 @@ class Column:
     """In a multi-step timeline it is a list, with one entry for each step of the window."""
 
 
+_SHOWN = (
+    Column("candidates", CANDIDATES, "required", "The items on offer, as features. An absent key is 0"),
+    Column("slate", POSITIONS, "required", "What was shown, in order: positions in `candidates`, from 0"),
+    Column("position_rewards", NUMBERS, "optional", "What each shown item earned"),
+    Column("clicks", pa.list_(pa.bool_()), "optional", "Whether the user chose each shown item"),
+    Column("candidate_values", NUMBERS, "optional", "Each candidate's score in a model of the user's choice"),
+    Column("best_slate", POSITIONS, "optional", "The order to imitate, as positions in `candidates`"),
+    Column("logger_weights", NUMBERS, "optional", "The logger drew candidates in proportion to these"),
+)
+_SHOWN_NEXT = (
+    Column("next_candidates", CANDIDATES, "no", "Empty at a terminal step"),
+    Column("next_slate", POSITIONS, "no", "Empty at a terminal step"),
+    Column("next_candidate_values", NUMBERS, "no", "Of the next candidates"),
+)
+SLATE_COLUMNS = (*_SHOWN, *_SHOWN_NEXT)
+"""What a table of slates has in place of the columns for actions."""
+
+
 def columns(kind: ActionKind) -> tuple[Column, ...]:
     """Every column of a one-step timeline, in order."""
-    action = pa.string() if kind == "discrete" else FEATURES
+    if kind != "slate":
+        return _columns(pa.string() if kind == "discrete" else FEATURES)
+    in_place_of: dict[str, tuple[Column, ...]] = {"action": _SHOWN, "next_action": _SHOWN_NEXT}
+    in_place_of |= dict.fromkeys(("action_probabilities", "possible_actions", "possible_next_actions"), ())
+    return tuple(new for column in _columns(FEATURES) for new in in_place_of.get(column.name, [column]))
+
+
+def _columns(action: pa.DataType) -> tuple[Column, ...]:
     return (
         Column("mdp_id", pa.string(), "required", "The episode"),
         Column(

@@ -6,7 +6,7 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 from pydantic import BeforeValidator, field_validator
 
 from timeloom.pipeline.errors import did_you_mean
-from timeloom.pipeline.schema import ActionKind, columns
+from timeloom.pipeline.schema import SLATE_COLUMNS, ActionKind, columns
 from timeloom.pipeline.settings import Settings
 
 DecimalMark = Literal[".", ","]
@@ -47,7 +47,7 @@ class SourceSettings(Settings):
     @field_validator("map")
     @classmethod
     def _maps_our_columns(cls, pairs: dict[str, str]) -> dict[str, str]:
-        ours = [column.name for column in columns("discrete")]
+        ours = [column.name for column in (*columns("discrete"), *SLATE_COLUMNS)]
         for name, theirs in pairs.items():
             if name not in ours:
                 swapped = f"Timeloom's name comes first: --map {theirs}={name}"

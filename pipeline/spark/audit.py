@@ -12,6 +12,7 @@ from timeloom.pipeline.problems import example_line
 from timeloom.pipeline.spark.checks import CHECKS
 from timeloom.pipeline.spark.conforming import blaming, comparable
 from timeloom.pipeline.spark.examples import example
+from timeloom.pipeline.spark.slates.coverage import count_present, effect, first_without
 from timeloom.pipeline.spark.steps import Steps
 from timeloom.pipeline.spark.totals import Totals, add_up, count_rows
 from timeloom.pipeline.spark.working import (
@@ -146,8 +147,22 @@ def _table_problems(steps: Steps, totals: Totals) -> Iterator[Problem]:
     if totals.lowest_probability == totals.highest_probability == 1 and (why := _why_not_certain(steps)):
         message = f"every action_probability is 1, yet {why}: they look like placeholders"
         yield problem("placeholder_probabilities", totals.rows_with_probability, message)
+    if steps.source.action_kind == "slate":
+        yield from _partial_columns(steps.frame.where(is_kept()), totals.rows)
     if steps.settings.table_check and (answer := _wrong_answer(steps, steps.settings.table_check)):
         yield problem("table_check", totals.rows, f"the table_check gave {answer}, not true", "error")
+
+
+def _partial_columns(kept: DataFrame, rows: int) -> Iterator[Problem]:
+    counts = count_present(kept)
+    for name, count in counts.items():
+        if 0 < count < rows:
+            message = (
+                f"{rows - count:,} of {rows:,} sound rows have no {name}, so {effect(name, counts, rows)}"
+            )
+            yield problem(
+                "partial_column", rows - count, message, examples=first_without(kept, name, _EXAMPLES)
+            )
 
 
 def _why_not_certain(steps: Steps) -> str | None:
@@ -158,9 +173,11 @@ def _why_not_certain(steps: Steps) -> str | None:
     def digest(*names: str) -> Column:
         return F.xxhash64(*(comparable(F.col(name), types[name]) for name in names if name in types))
 
-    states = steps.frame.where(is_kept()).groupBy(digest(*STATE_COLUMNS, "possible_actions"))
-    choices = states.agg((F.min(digest("action")) != F.max(digest("action"))).alias("differ"))
-    return None if choices.where("differ").isEmpty() else "one state shows two actions"
+    has_slates = steps.source.action_kind == "slate"
+    offer, choice = ("candidates", "slate") if has_slates else ("possible_actions", "action")
+    states = steps.frame.where(is_kept()).groupBy(digest(*STATE_COLUMNS, offer))
+    choices = states.agg((F.min(digest(choice)) != F.max(digest(choice))).alias("differ"))
+    return None if choices.where("differ").isEmpty() else f"one state shows two {choice}s"
 
 
 def _wrong_answer(steps: Steps, query: str) -> str | None:

@@ -8,6 +8,8 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
 from timeloom.pipeline.errors import DataError
+from timeloom.pipeline.schema import ActionKind
+from timeloom.pipeline.spark.slates.dataset_columns import slate_facts
 from timeloom.pipeline.spark.splitting import TRAIN
 from timeloom.pipeline.spark.steps import Steps
 from timeloom.pipeline.spark.working import ERRORS, FATE, SPLIT, STATE_COLUMNS, has_entries, is_kept
@@ -33,8 +35,10 @@ Census = dict[str, dict[str, Tally]]
 """By column, then by key. The values of an id-list feature are its lengths. `facts` holds row properties."""
 
 
-def action_vectors() -> Column:
+def action_vectors(kind: ActionKind) -> Column:
     """A row's candidates, or else its action."""
+    if kind == "slate":
+        return F.col("candidates")
     return F.when(has_entries("possible_actions"), F.array_compact("possible_actions")).otherwise(
         F.array("action")
     )
@@ -57,9 +61,8 @@ def take_census(steps: Steps) -> Census:
     if steps.source.action_kind == "discrete":
         entries["action"] = _action_names(steps)
     else:
-        vectors = kept.select(SPLIT, F.explode(action_vectors()).alias("vector")).select(
-            SPLIT, F.explode("vector")
-        )
+        maps = kept.select(SPLIT, F.explode(action_vectors(steps.source.action_kind)).alias("vector"))
+        vectors = maps.select(SPLIT, F.explode("vector"))
         entries["action_features"] = vectors.select("key", F.when(in_train, F.col("value")).alias("value"))
     parts = [_tally(name, rows) for name, rows in entries.items()]
     census: Census = defaultdict(dict)
@@ -79,8 +82,10 @@ def _ids(column: str) -> Column:
 
 
 def _facts(steps: Steps, in_train: Column) -> Column:
-    facts = {"distributions": F.when(has_entries("action_probabilities"), 1)}
-    if steps.source.action_kind == "discrete":
+    kind = steps.source.action_kind
+    facts = slate_facts() if kind == "slate" else {}
+    if kind == "discrete":
+        facts["distributions"] = F.when(has_entries("action_probabilities"), 1)
         sets = ("possible_actions", "possible_next_actions")
         sizes = (
             F.when(has_entries(name), F.size(F.array_distinct(F.array_remove(F.array_compact(name), ""))))
@@ -88,7 +93,7 @@ def _facts(steps: Steps, in_train: Column) -> Column:
         )
         facts["allowed"] = F.least(*sizes)
     else:
-        facts["vectors"] = F.when(in_train, F.size(action_vectors()))
+        facts["vectors"] = F.when(in_train, F.size(action_vectors(kind)))
     return F.create_map(*(part for name, value in facts.items() for part in (F.lit(name), value)))
 
 

@@ -10,6 +10,8 @@ from pyspark.sql import functions as F
 
 from timeloom.pipeline.etl_settings import ValidateSettings
 from timeloom.pipeline.schema import ActionKind
+from timeloom.pipeline.spark.slates import checks as slates
+from timeloom.pipeline.spark.slates.deriving import drawn_probability
 from timeloom.pipeline.spark.sources.source import UNPARSABLE
 from timeloom.pipeline.spark.working import ERRORS, UNIT, UNMET, WARNINGS, has_entries, holds
 
@@ -40,6 +42,14 @@ CHECKS = {
     "non_finite": Check("error", "a number that is NaN, infinite or too large for 32 bits"),
     "impossible_probability": Check("error", "an impossible probability"),
     "action_not_allowed": Check("error", "an action that is not among their possible_actions"),
+    "empty_slate": Check("error", "an empty slate"),
+    "repeated_item": Check("error", "a slate that repeats an item"),
+    "no_such_candidate": Check("error", "a slate that points outside its candidates"),
+    "null_entry": Check("error", "a null in a list"),
+    "unequal_lengths": Check("error", "lists of unequal length"),
+    "impossible_weights": Check("error", "logger_weights that cannot have drawn their slate"),
+    "contradicting_weights": Check("error", "an action_probability that disagrees with their logger_weights"),
+    "too_many_candidates": Check("error", f"more than {slates.MAX_CANDIDATES:,} candidates, the limit"),
     "impossible_time": Check("error", "a negative time_diff, or a sequence_number beyond 2^62"),
     "row_check": Check("error", "failed one of the row_checks"),
     "conflicting_duplicate": Check("error", "the same mdp_id and sequence_number as a different row"),
@@ -76,14 +86,32 @@ def check_rows(rows: DataFrame, kind: ActionKind, settings: ValidateSettings) ->
         "missing_value": is_read & _lacks_a_value(kind, settings),
         "non_finite": size > LARGEST,  # To Spark, NaN is the largest number.
         "impossible_probability": _has_impossible_probability(kind),
-        "action_not_allowed": has_entries("possible_actions") & ~_is_allowed(kind),
+        **(slates.slate_failures() if kind == "slate" else {"action_not_allowed": _is_not_allowed(kind)}),
         "impossible_time": (F.col("time_diff") < 0) | ~F.col("sequence_number").between(1 - 2**62, 2**62 - 1),
         "row_check": is_read & F.col(UNMET).isNotNull(),
         "missing_state": F.col("state_features").isNull(),
         "missing_probability": logged_probability(kind).isNull(),
         "huge_value": (size > HUGE) & (size <= LARGEST),
     }
-    return flag(rows.withColumn(_SIZE, F.greatest(*_sizes(rows, kind))), failed).drop(_SIZE)
+    measured = rows.withColumn(_SIZE, F.greatest(*_sizes(rows, kind)))
+    if kind != "slate":
+        return flag(measured, failed).drop(_SIZE)
+    del failed["missing_probability"]
+    return _with_drawn_probability(flag(measured, failed).drop(_SIZE))
+
+
+def _with_drawn_probability(rows: DataFrame) -> DataFrame:
+    """What `logger_weights` say checks the stated probability, or stands in for it. Only in a sound row."""
+    is_sound = F.col(ERRORS) == ""
+    rows = flag(rows, {"contradicting_weights": is_sound & slates.contradicts_weights()})
+    probability = F.coalesce("action_probability", F.when(is_sound, drawn_probability()))
+    rows = rows.withColumn("action_probability", probability)
+    return flag(rows, {"missing_probability": F.col("action_probability").isNull()})
+
+
+def decision_columns(kind: ActionKind) -> tuple[str, ...]:
+    """The required columns that say what was done."""
+    return ("candidates", "slate") if kind == "slate" else ("action",)
 
 
 def logged_probability(kind: ActionKind) -> Column:
@@ -106,7 +134,9 @@ def _lacks_a_value(kind: ActionKind, settings: ValidateSettings) -> Column:
         *(["action"] if kind == "discrete" else []),
         *(["ds"] if settings.needs_ds else []),
     ]
-    lacks = F.col("sequence_number").isNull() | F.col("reward").isNull() | F.col("action").isNull()
+    lacks = F.col("sequence_number").isNull() | F.col("reward").isNull()
+    for name in decision_columns(kind):
+        lacks |= F.col(name).isNull()
     for name in texts:
         lacks |= ~holds(F.col(name) != "")
     return lacks
@@ -115,8 +145,11 @@ def _lacks_a_value(kind: ActionKind, settings: ValidateSettings) -> Column:
 def _sizes(rows: DataFrame, kind: ActionKind) -> Iterator[Column]:
     """The largest magnitude in each column that holds numbers."""
     yield from map(F.abs, NUMBERS)
-    yield from (_largest(F.col(name)) for name in NUMBER_MAPS)
-    if kind != "discrete":
+    yield from (_largest(F.col(name)) for name in NUMBER_MAPS if name in rows.columns)
+    if kind == "slate":
+        yield from (F.array_max(F.transform(name, _largest)) for name in slates.CANDIDATE_LISTS)
+        yield from (_magnitude(F.col(name)) for name in slates.NUMBER_LISTS)
+    elif kind != "discrete":
         yield from (_largest(F.col(name)) for name in ACTIONS)
         yield from (F.array_max(F.transform(name, _largest)) for name in ACTION_SETS)
     if SCORE_LISTS[0] in rows.columns:
@@ -124,7 +157,10 @@ def _sizes(rows: DataFrame, kind: ActionKind) -> Iterator[Column]:
 
 
 def _largest(numbers: Column) -> Column:
-    values = F.map_values(numbers)
+    return _magnitude(F.map_values(numbers))
+
+
+def _magnitude(values: Column) -> Column:
     return F.greatest(F.array_max(values), -F.array_min(values))
 
 
@@ -132,6 +168,9 @@ def _has_impossible_probability(kind: ActionKind) -> Column:
     stated = F.col("action_probability")
     if kind == "continuous":
         return stated <= 0
+    is_out_of_range = (stated <= 0) | ((stated > 1 + 1e-6) & (stated <= LARGEST))
+    if kind == "slate":
+        return is_out_of_range
     shares = F.array_compact(F.map_values("action_probabilities"))
     total = F.aggregate(shares, F.lit(0.0), lambda so_far, share: so_far + share)
     is_wrong = (F.array_min(shares) < 0) | (
@@ -140,8 +179,11 @@ def _has_impossible_probability(kind: ActionKind) -> Column:
     if kind == "discrete":
         listed = F.coalesce(_listed_probability(), F.lit(0.0))
         is_wrong |= (F.abs(listed - stated) > _ROUNDING) | (F.coalesce(stated, listed) <= 0)
-    is_out_of_range = (stated <= 0) | ((stated > 1 + 1e-6) & (stated <= LARGEST))
     return is_out_of_range | (has_entries("action_probabilities") & is_wrong)
+
+
+def _is_not_allowed(kind: ActionKind) -> Column:
+    return has_entries("possible_actions") & ~_is_allowed(kind)
 
 
 def _is_allowed(kind: ActionKind) -> Column:

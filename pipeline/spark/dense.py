@@ -29,6 +29,8 @@ class Densifier:
     action_names: list[str]
     action_ids: list[int]
     metrics: list[str]
+    has_slates: bool = False
+    """An action is then positions among the candidates, and passes through."""
 
     def __call__(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         rows = max(1, _BYTES_AT_ONCE // self.row_bytes)
@@ -54,7 +56,7 @@ class Densifier:
         action = values[f"{prefix}action"]
         if self.action_names:
             dense["action"] = pa.array(_positions(action, self.action_names, NO_ACTION), pa.int32())
-        else:
+        elif not self.has_slates:
             dense["action"] = as_lists(self._vectors(action))
         if (allowed := values.get(f"{prefix}allowed")) is not None:
             dense["allowed"] = as_lists(_mask(allowed, self.action_names))

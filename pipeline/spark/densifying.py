@@ -12,6 +12,7 @@ from pyspark.sql.pandas.types import from_arrow_schema
 from timeloom.pipeline.dataset import Layout, dataset_schema
 from timeloom.pipeline.spark import dense
 from timeloom.pipeline.spark.census import Census
+from timeloom.pipeline.spark.slates.dataset_columns import slate_choice, slate_outcomes
 from timeloom.pipeline.spark.working import HAS_NEXT, SPLIT, UNIT, WINDOW, has_entries
 
 _BYTES_PER_TASK = 64 * 2**20
@@ -22,7 +23,7 @@ cloudpickle.register_pickle_by_value(dense)  # type: ignore[no-untyped-call]
 
 def bytes_per_row(layout: Layout, census: Census, train_rows: int) -> int:
     """About how much memory a row of the dataset takes."""
-    candidates = census["facts"]["vectors"].mean if layout.actions.kind == "parametric" else 0
+    candidates = census["facts"]["vectors"].mean if layout.actions.kind in ("parametric", "slate") else 0
     lists = [*census["state_id_list_features"].values(), *census["state_id_score_list_features"].values()]
     ids = sum(tally.count * tally.mean for tally in lists) / train_rows
     numbers = len(layout.features) + len(layout.actions.features) * (1 + round(candidates)) + 3 * round(ids)
@@ -32,20 +33,25 @@ def bytes_per_row(layout: Layout, census: Census, train_rows: int) -> int:
         + layout.has_distributions * len(layout.actions.names)
         + 2 * (layout.multi_steps or 0)
     )
+    if slates := layout.actions.slates:
+        situation += 4 * (round(candidates) + slates.size)
+        doubles += slates.size + ("logger_weights" in slates.columns) * round(candidates)
     return 128 + situation * (3 if layout.multi_steps else 2) + 8 * doubles
 
 
 def densify(rows: DataFrame, layout: Layout, row_bytes: int, seed: int) -> DataFrame:
     """The dataset's columns, and each row's `SPLIT` and its place in the shuffle."""
     schema = pa.schema([*dataset_schema(layout), (SPLIT, pa.int32()), (_ORDER, pa.int64())])
+    has_slates = layout.actions.kind == "slate"
     values = {name: F.col(name) for name in schema.names} | {
         "unit": F.col(UNIT),
         "ds": F.coalesce("ds", F.lit("")),
         "action_probability": F.coalesce("action_probability", F.lit(np.nan)),
         "has_next": _has_next(layout, F.col),
         _ORDER: F.xxhash64(F.lit("shuffle"), F.lit(seed), "mdp_id", "sequence_number"),
-        **situation("", F.col, ""),
-        **situation("next_", lambda name: F.when(F.col(HAS_NEXT), F.col(name)), "next_"),
+        **situation("", F.col, "", has_slates),
+        **situation("next_", lambda name: F.when(F.col(HAS_NEXT), F.col(name)), "next_", has_slates),
+        **(slate_outcomes() if has_slates else {}),
     }
     if layout.multi_steps:
         window = F.col(WINDOW)
@@ -67,6 +73,7 @@ def densify(rows: DataFrame, layout: Layout, row_bytes: int, seed: int) -> DataF
         action_names=list(layout.actions.names),
         action_ids=[feature.id for feature in layout.actions.features],
         metrics=list(layout.metrics),
+        has_slates=has_slates,
     )
     sparse = rows.select(
         *(values[name].alias(name) for name in schema.names if not name.endswith("id_counts"))
@@ -80,22 +87,29 @@ def shuffle(rows: DataFrame, total_bytes: int) -> DataFrame:
     return rows.repartition(files, _ORDER).sortWithinPartitions(SPLIT, _ORDER).drop(_ORDER)
 
 
-def situation(prefix: str, column: Callable[[str], Column], step: str) -> dict[str, Column]:
+def situation(
+    prefix: str, column: Callable[[str], Column], step: str, has_slates: bool = False
+) -> dict[str, Column]:
     """The sparse columns behind a state and its actions, under the dataset's names."""
-    action, possible = column(f"{step}action"), column(f"possible_{step}actions")
     values = {
         "state": column(f"{step}state_features"),
-        "action": action,
-        "allowed": possible,
-        "candidates": F.when(has_entries(possible), F.array_compact(possible)).otherwise(F.array(action)),
+        **(slate_choice if has_slates else _choice)(column, step),
         "ids": column(f"{step}state_id_list_features"),
         "id_scores": column(f"{step}state_id_score_list_features"),
     }
     return {prefix + name: value for name, value in values.items()}
 
 
+def _choice(column: Callable[[str], Column], step: str) -> dict[str, Column]:
+    action, possible = column(f"{step}action"), column(f"possible_{step}actions")
+    candidates = F.when(has_entries(possible), F.array_compact(possible)).otherwise(F.array(action))
+    return {"action": action, "allowed": possible, "candidates": candidates}
+
+
 def _has_next(layout: Layout, column: Callable[[str], Column]) -> Column:
-    """A parametric step can only be bootstrapped from through some candidate."""
+    """A parametric step or a slate can only be bootstrapped from through some candidate."""
+    if layout.actions.kind == "slate":
+        return column(HAS_NEXT) & has_entries(column("next_candidates"))
     if layout.actions.kind != "parametric":
         return column(HAS_NEXT)
     return column(HAS_NEXT) & (

@@ -13,7 +13,9 @@ from timeloom.pipeline.spark.checks import (
     NUMBER_MAPS,
     NUMBERS,
     SCORE_LISTS,
+    decision_columns,
 )
+from timeloom.pipeline.spark.slates.details import shown_order, slate_faults, slate_numbers
 from timeloom.pipeline.spark.sources.source import UNPARSABLE
 from timeloom.pipeline.spark.steps import Steps
 from timeloom.pipeline.spark.working import COPIES, UNIT, UNMET
@@ -34,7 +36,9 @@ def example(check: str, row: Values, steps: Steps) -> dict[str, Any]:
 
 def _detail(check: str, row: Values, steps: Steps) -> str:
     names = steps.source.names
-    action = _shown(row["action"], names.action_features)
+    has_slates = steps.source.action_kind == "slate"
+    action = "" if has_slates else _shown(row["action"], names.action_features)
+    decision = shown_order("slate", row) if has_slates else f"action {action}"
     match check:
         case "unparsable":
             return str(row[UNPARSABLE])
@@ -46,9 +50,9 @@ def _detail(check: str, row: Values, steps: Steps) -> str:
                 f"{name} is {value:g}" for name, value in _numbers(row, steps) if not abs(value) <= limit
             )
         case "impossible_probability":
-            whole = f", action_probabilities {_shown(row['action_probabilities'], {})}"
-            stated = f"action {action}, action_probability {quoted(row['action_probability'])}"
-            return stated + (whole if row["action_probabilities"] else "")
+            stated = f"{decision}, action_probability {quoted(row['action_probability'])}"
+            shares = None if has_slates else row["action_probabilities"]
+            return stated + (f", action_probabilities {_shown(shares, {})}" if shares else "")
         case "action_not_allowed":
             allowed = (_shown(choice, names.action_features) for choice in row["possible_actions"])
             return f"{action}, allowed: {listing(allowed)}"
@@ -61,7 +65,7 @@ def _detail(check: str, row: Values, steps: Steps) -> str:
             numbers = (
                 f"reward {quoted(row['reward'])}, action_probability {quoted(row['action_probability'])}"
             )
-            return f"action {action}, {numbers}{day}, state {_shown(row['state_features'], names.features)}"
+            return f"{decision}, {numbers}{day}, state {_shown(row['state_features'], names.features)}"
         case "duplicate":
             return f"delivered {row[COPIES]:,} times"
         case "broken_chain":
@@ -69,14 +73,14 @@ def _detail(check: str, row: Values, steps: Steps) -> str:
         case "split_value_changes":
             return f"the episode is split by {steps.split_by} {quoted(row[UNIT])}"
         case _:
-            return ""
+            return "; ".join(slate_faults(check, row)) if has_slates else ""
 
 
 def _missing(row: Values, steps: Steps) -> list[str]:
     required = [
         "mdp_id",
         "sequence_number",
-        "action",
+        *decision_columns(steps.source.action_kind),
         "reward",
         *(["ds"] if steps.settings.needs_ds else []),
     ]
@@ -92,6 +96,8 @@ def _numbers(row: Values, steps: Steps) -> Iterator[tuple[str, float]]:
     """Every number of the row, with the words that name it."""
     names = steps.source.names
     yield from ((name, row[name]) for name in NUMBERS if row[name] is not None)
+    if steps.source.action_kind == "slate":
+        yield from slate_numbers(row, names.action_features)
     for column in (*NUMBER_MAPS, *ACTIONS, *ACTION_SETS, *SCORE_LISTS):
         words = names.features if "state" in column else names.action_features
         maps = row[column] if isinstance(row.get(column), list) else [row.get(column)]

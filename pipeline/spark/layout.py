@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import get_args
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
-from timeloom.pipeline.dataset import Actions, Layout, Spread
+from timeloom.pipeline.dataset import Actions, Layout, SlateColumn, Slates, Spread
 from timeloom.pipeline.errors import DataError, listing
 from timeloom.pipeline.etl_settings import PrepareSettings
 from timeloom.pipeline.features.feature import Feature
@@ -175,13 +176,15 @@ def _vector_actions(facts: _Facts, names: Mapping[int, str]) -> Actions:
     )
     assert kind != "discrete"
     if not names:
-        raise DataError("every action is an empty map. Check --map action=COLUMN.")
+        what, column = ("candidate", "candidates") if kind == "slate" else ("action", "action")
+        raise DataError(f"every {what} is an empty map. Check --map {column}=COLUMN.")
     per_row = facts.census["facts"]["vectors"]
     vectors = round(per_row.count * per_row.mean)
     rates = rates_for(dict.fromkeys(names, vectors), settings.sample_size)
     bounds = dict(enumerate(_bounds(facts.source)))
+    role = "parametric" if kind == "slate" else kind
     features = []
-    for id, sample in sample_entries(facts.train, action_vectors(), rates, facts.settings.seed).items():
+    for id, sample in sample_entries(facts.train, action_vectors(kind), rates, facts.settings.seed).items():
         tally = tallies.get(id, _NEVER)
         zeros = np.zeros(int(np.ceil((vectors - tally.count) * rates[id])))
         values = np.concatenate([sample.to_numpy(), zeros])
@@ -192,7 +195,17 @@ def _vector_actions(facts: _Facts, names: Mapping[int, str]) -> Actions:
         categories = facts.source.names.action_categories.get(id)
         features.append(
             identify_feature(
-                id, names[id], values, settings, categories=categories, action=kind, bounds=bounds.get(id)
+                id, names[id], values, settings, categories=categories, action=role, bounds=bounds.get(id)
             )
         )
-    return Actions(kind=kind, features=tuple(feature for feature in features if feature))
+    slates = _slates(facts.census["facts"]) if kind == "slate" else None
+    return Actions(kind=kind, features=tuple(feature for feature in features if feature), slates=slates)
+
+
+def _slates(facts: Mapping[str, Tally]) -> Slates:
+    sizes = facts["slate_size"]
+    return Slates(
+        size=int(sizes.high),
+        most_candidates=int(facts["most_candidates"].high),
+        columns=tuple(name for name in get_args(SlateColumn) if facts[name].count == sizes.count),
+    )

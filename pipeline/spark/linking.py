@@ -7,6 +7,7 @@ from timeloom.pipeline.etl_settings import ValidateSettings
 from timeloom.pipeline.schema import columns
 from timeloom.pipeline.spark.checks import flag, logged_probability
 from timeloom.pipeline.spark.selection import is_past_window
+from timeloom.pipeline.spark.slates.deriving import NEXT_COLUMNS, next_slates
 from timeloom.pipeline.spark.sources.source import Source
 from timeloom.pipeline.spark.working import (
     COPIES,
@@ -49,7 +50,9 @@ def link_steps(
     `ends_episode` says whether an episode's last row is terminal when its flags do not say.
     Steps that lie more than `widest` apart are not joined.
     """
-    rows = _look_around(rows)
+    rows = _look_around(
+        rows, NEXT_COLUMNS if source.action_kind == "slate" else ("action", "possible_actions")
+    )
     episode, following = F.col(_EPISODE), F.col(FOLLOWING)
     step = F.col("sequence_number")
     gap = F.try_subtract(following["sequence_number"], step)
@@ -82,7 +85,7 @@ def link_steps(
     return _fill_in(rows, source, settings)
 
 
-def _look_around(rows: DataFrame) -> DataFrame:
+def _look_around(rows: DataFrame, decision: tuple[str, ...]) -> DataFrame:
     """All that a row needs to know of the others.
 
     Each frame is a fixed offset or runs from the start, so an episode of any length takes linear time.
@@ -104,16 +107,7 @@ def _look_around(rows: DataFrame) -> DataFrame:
         F.first(F.when(step.isNotNull(), F.col("ds")), ignorenulls=True).over(so_far).alias("ds"),
     )
     states = [name for name in STATE_COLUMNS if name in rows.columns]
-    wanted = (
-        *states,
-        "sequence_number",
-        _ORDINAL,
-        "action",
-        "possible_actions",
-        ERRORS,
-        IN_RANGE,
-        FINGERPRINT,
-    )
+    wanted = (*states, "sequence_number", _ORDINAL, *decision, ERRORS, IN_RANGE, FINGERPRINT)
     return rows.withColumns({_EPISODE: episode, FOLLOWING: F.lead(F.struct(*wanted)).over(order)})
 
 
@@ -162,6 +156,8 @@ def _fill_in(rows: DataFrame, source: Source, settings: ValidateSettings) -> Dat
 
 
 def _next_actions(source: Source, is_terminal: Column, is_linked: Column) -> dict[str, Column]:
+    if source.action_kind == "slate":
+        return next_slates(F.col(FOLLOWING), is_terminal, is_linked)
     following, given, given_set = F.col(FOLLOWING), F.col("next_action"), F.col("possible_next_actions")
     is_discrete = source.action_kind == "discrete"
     nothing = F.lit("") if is_discrete else F.create_map().cast("map<bigint,double>")

@@ -15,9 +15,10 @@ from timeloom.pipeline.spark.checks import check_rows
 from timeloom.pipeline.spark.conforming import columns_of, conform, with_fingerprint
 from timeloom.pipeline.spark.holes import widest_link
 from timeloom.pipeline.spark.linking import drop_copies, link_steps, with_windows
+from timeloom.pipeline.spark.slates.deriving import reward_source
 from timeloom.pipeline.spark.sources.reading import read_source
 from timeloom.pipeline.spark.sources.source import ORIGINAL, UNPARSABLE, Source
-from timeloom.pipeline.spark.working import ERRORS, FATE, IN_RANGE, WINDOW, holds, is_kept, named
+from timeloom.pipeline.spark.working import ERRORS, FATE, IN_RANGE, WINDOW, has_entries, holds, is_kept, named
 from timeloom.pipeline.storage import PathLike
 
 
@@ -96,10 +97,14 @@ def read_steps(spark: SparkSession, table: PathLike | DataFrame, settings: Valid
     source = read_source(
         spark, table, settings, carry, days, ["reward"] if settings.reward_expression else []
     )
+    if source.action_kind == "slate":
+        _check_slate_settings(settings)
     if split_by not in source.frame.columns:
         raise UsageError(f'--split-by: the table has no "{split_by}" column')
     rows = conform(source, settings, split_by)
     ends_episode, notes = _episode_end(source, settings)
+    if (parts := reward_source(source)) and not settings.reward_expression:
+        notes.append(f"the table has no reward, so a slate earns the sum of its {parts}")
     nearby = check_rows(with_fingerprint(selection.nearby_rows(rows, settings)), source.action_kind, settings)
     in_view = selection.with_history(nearby, rows, settings)
     widest, doubts = widest_link(nearby) if settings.on_bad_rows == "quarantine" else (None, [])
@@ -112,6 +117,18 @@ def read_steps(spark: SparkSession, table: PathLike | DataFrame, settings: Valid
     return Steps(steps, source, settings, selection.count_unsampled(rows, settings), (*source.notes, *notes))
 
 
+def _check_slate_settings(settings: ValidateSettings) -> None:
+    if isinstance(settings, TimelineSettings) and settings.multi_steps:
+        raise UsageError(
+            "--multi-steps is not for slates, which are learned one step at a time. Leave it out."
+        )
+    ours = {column.name for column in columns("slate")}
+    if taken := [name for name in settings.extra_columns if name.lower() in ours]:
+        raise UsageError(
+            f'extra_columns: "{taken[0]}" is one of Timeloom\'s own columns in a table of slates'
+        )
+
+
 def _split_by(settings: ValidateSettings) -> str:
     return settings.split_by if isinstance(settings, PrepareSettings) else "mdp_id"
 
@@ -121,6 +138,11 @@ def _episode_end(source: Source, settings: ValidateSettings) -> tuple[Column, li
     present = source.frame.columns
     if _has_flags(source, settings):
         return F.lit(settings.episode_end == "terminal"), []
+    if source.action_kind == "slate" and "next_slate" in present:
+        return ~has_entries("next_slate"), [
+            "the timeline has no end flags, so an episode's last row is terminal if its next_slate is empty, "
+            "and otherwise truncated"
+        ]
     if source.is_timeline and {"next_action", "possible_next_actions"} & set(present):
         is_last_action = holds(F.size("possible_next_actions") == 0)
         if "next_action" in present:

@@ -4,26 +4,27 @@ from collections.abc import Collection
 
 from pyspark.sql import Column, DataFrame, Window
 from pyspark.sql import functions as F
-from pyspark.sql.types import MapType
 
+from timeloom.pipeline.spark.conforming import comparable
 from timeloom.pipeline.spark.sources.table import quoted
 
 _DECISION = ("sequence_number", "state_features", "action", "action_probability", "reward")
+_OF_A_SLATE = ("candidates", "slate", "position_rewards", "clicks")
 
 
-def as_single_steps(frame: DataFrame) -> DataFrame:
+def as_single_steps(frame: DataFrame, has_slates: bool) -> DataFrame:
     """The id comes from a row's content, so it is the same in any order of rows, and on any cluster.
 
     Equal rows are separate decisions, and are numbered. Only if the table has both an episode and a sequence
     number do they get one id, for the audit to count as duplicates.
     """
     names = frame.columns
-    digest = F.lower(
-        F.hex(F.xxhash64(F.lit(0), *(_hashable(frame, name) for name in _DECISION if name in names)))
-    )
+    decision = [name for name in (*_DECISION, *(_OF_A_SLATE if has_slates else ())) if name in names]
+    values = (comparable(F.col(name), frame.schema[name].dataType) for name in decision)
+    digest = F.lower(F.hex(F.xxhash64(F.lit(0), *values)))
     parts = [*(F.col(name) for name in ("mdp_id", "ds") if name in names), digest]
     if not {"mdp_id", "sequence_number"} <= set(names):
-        alike = Window.partitionBy(*parts).orderBy(_rest(names))
+        alike = Window.partitionBy(*parts).orderBy(_rest([name for name in names if name not in decision]))
         parts.append(F.row_number().over(alike).cast("string"))
     steps = {"mdp_id": F.concat_ws("/", *parts), "terminal": F.lit(True), "truncated": F.lit(False)}
     if "sequence_number" not in names:
@@ -31,10 +32,5 @@ def as_single_steps(frame: DataFrame) -> DataFrame:
     return frame.withColumns(steps)
 
 
-def _hashable(frame: DataFrame, name: str) -> Column:
-    is_map = isinstance(frame.schema[name].dataType, MapType)
-    return F.sort_array(F.map_entries(name)) if is_map else F.col(name)
-
-
 def _rest(names: Collection[str]) -> Column:
-    return F.to_json(F.struct(*(quoted(name) for name in names if name not in _DECISION)))
+    return F.to_json(F.struct(*map(quoted, names)))

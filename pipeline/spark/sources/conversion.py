@@ -39,6 +39,8 @@ class Conversion:
         """The reading of Timeloom's column `name`."""
         field = self.form.roles.ours.get(name)
         read: Callable[[Field], Column] = partial(self._map if self.form.space(name) else self._single, name)
+        if name == "clicks" and field and field.is_text:  # pandas writes [True, False].
+            field = field.holding(F.lower(field.column))
         for _ in range(self.form.depth(name)):
             read = partial(read_list, read=read)
         return read(field) if field else self._map(name, None)
@@ -52,9 +54,9 @@ class Conversion:
             return reading(text if name == "mdp_id" else F.trim(text), scalars.misdecoded(field.name, text))
         if name == "ds":
             return times.read_day(field, order, self.time_zone, self.survey.ds_is_spelled_out)
-        if name in ("terminal", "truncated"):
+        if name in ("terminal", "truncated", "clicks"):
             return scalars.read_boolean(field)
-        if name in ("reward", "action_probability"):
+        if name in ("reward", "action_probability") or self.form.type_of(name) == T.ArrayType(T.DoubleType()):
             return scalars.read_number(field, mark)
         is_time = isinstance(field.type, T.TimestampType | T.TimestampNTZType | T.DateType)
         if name == "sequence_number" and (is_time or self.survey.sequence_is_time):

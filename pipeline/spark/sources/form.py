@@ -20,7 +20,7 @@ from timeloom.pipeline.spark.sources.containers import (
     gather,
     holds_json,
 )
-from timeloom.pipeline.spark.sources.roles import OURS, Roles, matches
+from timeloom.pipeline.spark.sources.roles import Roles, matches
 from timeloom.pipeline.spark.sources.scalars import as_text, is_missing, is_numeric
 from timeloom.pipeline.spark.sources.table import Field, Table
 
@@ -45,26 +45,29 @@ class Form:
 
     def columns(self) -> list[str]:
         """Those of Timeloom's columns that the table has, or has the parts of."""
-        return [
-            name for name in OURS if name in self.roles.ours or self.wide(name) or name == "state_features"
-        ]
+        present = {*self.roles.ours, "state_features"}
+        return [name for name in self.roles.schema if name in present or self.wide(name)]
 
     def depth(self, name: str) -> int:
         """How many lists lie around a value of Timeloom's column `name`."""
-        return name.startswith("possible_") + bool(self.multi_steps and OURS[name].per_step)
+        is_list = isinstance(self._step_type(name), T.ArrayType)
+        return is_list + bool(self.multi_steps and self.roles.schema[name].per_step)
 
     def space(self, name: str) -> Space | None:
         if name in ACTIONS:
             return None if self.action_kind == "discrete" else "action_features"
+        if name.endswith("candidates"):
+            return "action_features"
         if name.endswith("_features"):
             return "id_lists" if "_id_" in name else "features"
         return "named_numbers" if name in ("metrics", "action_probabilities") else None
 
     def type_of(self, name: str) -> T.DataType:
-        kind = from_arrow_type(
-            next(column.type for column in columns(self.action_kind) if column.name == name)
-        )
-        return T.ArrayType(kind) if self.multi_steps and OURS[name].per_step else kind
+        kind = self._step_type(name)
+        return T.ArrayType(kind) if self.multi_steps and self.roles.schema[name].per_step else kind
+
+    def _step_type(self, name: str) -> T.DataType:
+        return from_arrow_type(next(each.type for each in columns(self.action_kind) if each.name == name))
 
     def wide(self, name: str) -> list[Field]:
         """The columns that each add an entry to the map `name`."""
@@ -117,7 +120,9 @@ def find_form(table: Table, rows: DataFrame, roles: Roles, settings: SourceSetti
     }
     steps = _multi_steps(table, rows, roles, starts)
     kind, notes = settings.action_kind or (table.manifest and table.manifest.action_kind), []
-    if not kind:
+    if roles.has_slates:
+        kind = "slate"
+    elif not kind:
         kind, reason = _action_kind(rows, roles, starts, first, steps)
         notes += [f"the actions are taken as {kind}, since {reason} (change that with action_kind)"]
     return Form(table, roles, kind, steps, starts, settings.categorical, [] if kind == "discrete" else notes)
@@ -146,6 +151,11 @@ def _multi_steps(table: Table, rows: DataFrame, roles: Roles, starts: dict[str, 
     reward = roles.ours.get("reward")
     if not reward or not (isinstance(reward.type, T.ArrayType) or starts.get(reward.name) == "["):
         return None
+    if roles.has_slates:
+        raise DataError(
+            f'"{reward.name}" holds lists, and the reward of a slate is one number. '
+            "Give what each shown item earned as position_rewards, without a reward."
+        )
     if not roles.is_timeline:
         raise DataError(f'"{reward.name}" holds lists, as only the reward of a multi-step timeline does')
     if table.manifest and table.manifest.multi_steps:

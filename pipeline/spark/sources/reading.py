@@ -13,7 +13,7 @@ from timeloom.pipeline.spark.sources.conversion import Conversion
 from timeloom.pipeline.spark.sources.form import Form, find_form
 from timeloom.pipeline.spark.sources.manifests import merge_names
 from timeloom.pipeline.spark.sources.opening import open_table
-from timeloom.pipeline.spark.sources.roles import OURS, Roles, assign_roles
+from timeloom.pipeline.spark.sources.roles import OURS, SLATE_SIGNS, Roles, assign_roles
 from timeloom.pipeline.spark.sources.source import ORIGINAL, UNPARSABLE, Source
 from timeloom.pipeline.spark.sources.survey import Survey, take_survey
 from timeloom.pipeline.spark.sources.table import FAULT, LINE, Dates, Table
@@ -37,7 +37,8 @@ def read_source(
     `carry` names further columns to keep, and `optional` those required ones that the caller can do without.
     Rows outside `dates` are for the caller to drop: some may be there, and their names are not looked at.
     """
-    table = open_table(spark, source, settings, [*OURS, *settings.map.values(), *settings.features], dates)
+    expected = [*OURS, *SLATE_SIGNS, *settings.map.values(), *settings.features]
+    table = open_table(spark, source, settings, expected, dates)
     roles = assign_roles(table, settings, carry, optional)
     rows = _rows_in_use(table, roles, settings, dates)
     form = find_form(table, rows, roles, settings)
@@ -56,7 +57,7 @@ def read_source(
     if texts := [name for (_, name), values in survey.categories.items() if values]:
         notes.append(f"these features are read as categories: {listing(texts)}")
     return Source(
-        as_single_steps(frame) if settings.bandit else frame,
+        as_single_steps(frame, roles.has_slates) if settings.bandit else frame,
         form.action_kind,
         roles.is_timeline,
         form.multi_steps,
