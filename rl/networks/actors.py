@@ -48,7 +48,7 @@ class GaussianActor(nn.Module):
         return _log_density(unsquashed, (unsquashed - mean) / log_stddev.exp(), log_stddev)
 
     def _gaussian(self, state: Tensor) -> tuple[Tensor, Tensor]:
-        mean, log_stddev = self.network(state).chunk(2, dim=-1)
+        mean, log_stddev = self.network.forward(state).chunk(2, dim=-1)
         return mean, log_stddev.clamp(*_LOG_STDDEV_RANGE)
 
 

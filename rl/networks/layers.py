@@ -22,6 +22,16 @@ _ACTIVATIONS: dict[Activation, type[nn.Module]] = {
 }
 
 
+class Stack(nn.Sequential):
+    """Layers of ours, without `Module.__call__`, which costs as much as a small layer. They run no hooks."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        for layer in self:
+            # A ReLU follows a layer that has no use for its output. With more axes, that output is a view.
+            input = input.relu_() if type(layer) is nn.ReLU and input.dim() == 2 else layer.forward(input)
+        return input
+
+
 def hidden_layers(inputs: int, widths: Sequence[int], settings: NetworkSettings) -> list[nn.Module]:
     layers: list[nn.Module] = []
     for width in widths:
@@ -33,11 +43,11 @@ def hidden_layers(inputs: int, widths: Sequence[int], settings: NetworkSettings)
     return layers
 
 
-def mlp(inputs: int, widths: Sequence[int], outputs: int, settings: NetworkSettings) -> nn.Sequential:
+def mlp(inputs: int, widths: Sequence[int], outputs: int, settings: NetworkSettings) -> Stack:
     layers = [*hidden_layers(inputs, widths, settings), nn.Linear([inputs, *widths][-1], outputs)]
     if settings.last_activation != "linear":
         layers.append(_ACTIVATIONS[settings.last_activation]())
-    return nn.Sequential(*layers)
+    return Stack(*layers)
 
 
 class Dueling(nn.Module):
@@ -47,15 +57,15 @@ class Dueling(nn.Module):
         super().__init__()
         width = [inputs, *settings.hidden][-1]
         half = [max(1, width // 2)] if settings.deep_heads else []
-        self.trunk = nn.Sequential(*hidden_layers(inputs, settings.hidden, settings))
+        self.trunk = Stack(*hidden_layers(inputs, settings.hidden, settings))
         self.value = mlp(width, half, atoms, settings)
         self.advantage = mlp(width, half, actions * atoms, settings)
         self._shape = (actions, atoms)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        shared = self.trunk(inputs)
-        advantage = self.advantage(shared).unflatten(-1, self._shape)
-        q: Tensor = self.value(shared).unsqueeze(-2) + advantage - advantage.mean(-2, keepdim=True)
+        shared = self.trunk.forward(inputs)
+        advantage = self.advantage.forward(shared).unflatten(-1, self._shape)
+        q = self.value.forward(shared).unsqueeze(-2) + advantage - advantage.mean(-2, keepdim=True)
         return q.flatten(-2)
 
 

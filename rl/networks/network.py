@@ -81,7 +81,7 @@ class Critics(nn.Module):
 
     def forward(self, state: Tensor, action: Tensor | None = None) -> Tensor:
         """[critics, rows], or [critics, rows, actions] without an action or with several."""
-        values = torch.stack([critic(state, action) for critic in self.each])
+        values = torch.stack([critic.forward(state, action) for critic in self.each])
         return values if action is None else values.squeeze(-1)
 
     def first(self, state: Tensor, action: Tensor) -> Tensor:
