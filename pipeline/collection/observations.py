@@ -28,6 +28,8 @@ class Encoder:
     """Of a RecSim-shaped observation, the features that come from `user`, `doc` and so on."""
     dtype: type = np.float32
     """The smallest type that holds the features: an image needs only bytes."""
+    is_one_hot: bool = False
+    """`encode` gives nothing but 0 and 1."""
 
     @property
     def width(self) -> int:
@@ -54,7 +56,8 @@ def _encoder(space: spaces.Space[Any], where: str, depth: int) -> Encoder:
         return Encoder(space.shape or (1,), partial(_numbers, math.prod(space.shape)), dtype=dtype)
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).astype(np.int64)
-        return Encoder((sum(sizes.tolist()),), partial(_one_hot, np.ravel(space.start), sizes))
+        encode = partial(_one_hot, np.ravel(space.start), sizes, sizes.cumsum() - sizes)
+        return Encoder((sum(sizes.tolist()),), encode, is_one_hot=True)
     if isinstance(space, spaces.Tuple | spaces.Dict):
         return _composite(space, where, depth)
     if isinstance(space, spaces.Text) or is_kind(space, "MissionSpace"):
@@ -70,12 +73,17 @@ def _numbers(width: int, batch: Sequence[Any]) -> Features:
         return np.array(batch, np.float32).reshape(len(batch), width)
 
 
-def _one_hot(starts: NDArray[Any], sizes: NDArray[np.int64], batch: Sequence[Any]) -> Features:
+def _one_hot(
+    starts: NDArray[Any], sizes: NDArray[np.int64], offsets: NDArray[np.int64], batch: Sequence[Any]
+) -> Features:
     given = np.asarray(batch).reshape(len(batch), len(sizes)) - starts
-    if (outside := ~((given >= 0) & (given < sizes) & (given % 1 == 0))).any():
-        raise ValueError(f"{(given + starts)[outside][0]} is not among the values of its discrete space")
+    inside = (given >= 0) & (given < sizes)
+    if given.dtype.kind != "i":
+        inside &= given % 1 == 0
+    if not inside.all():
+        raise ValueError(f"{(given + starts)[~inside][0]} is not among the values of its discrete space")
     features = np.zeros((len(batch), sizes.sum()), np.float32)
-    features[np.arange(len(batch))[:, None], given.astype(np.int64) + sizes.cumsum() - sizes] = 1
+    features[np.arange(len(batch))[:, None], given.astype(np.int64) + offsets] = 1
     return features
 
 

@@ -160,7 +160,7 @@ def _ask(policy: Policy, state: Features, allowed: Flags | None) -> Any:
 
 def _numbers(policy: Policy, answer: Any, shape: tuple[int, ...], meaning: str) -> Numbers:
     with blaming(f'the policy "{policy_name(policy)}" must return {meaning} as an array', UsageError):
-        numbers = np.asarray(answer, np.float64)
+        numbers = np.asarray(answer, np.float64).copy()  # A copy: the policy may use its array again.
     if numbers.shape != shape:
         raise _nonsense(policy, f"shape {numbers.shape}, where {meaning} of shape {shape} are needed")
     if not np.isfinite(numbers).all():

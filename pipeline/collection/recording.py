@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import groupby, islice
 
 import numpy as np
 
@@ -23,6 +24,8 @@ ENDLESS_LIMIT = 100_000
 
 _ROWS_PER_PART = 2**17
 _NUMBERS_PER_PART = 2**23
+_NUMBERS_PER_STORE = 2**17
+_STEPS_PER_STORE = 32
 _GROWTH = 16  # A round has at most this many times the episodes that its estimate of their length rests on.
 
 Part = tuple[ReplayBuffer, Slots]
@@ -91,9 +94,10 @@ def _parts(simulator: Simulator, actor: Actor, rows: int, advance: Callable[[int
         buffer, before = ReplayBuffer(None, keep_float64=True), played
         goal = min(played + size, rows)
         while played < min(before + size / 2, rows):
-            for step in play(
-                simulator, actor, _episodes_for(goal - played, played, simulator), goal - played
-            ):
+            steps = play(simulator, actor, _episodes_for(goal - played, played, simulator), goal - played)
+            for step in _joined(steps, _NUMBERS_PER_STORE // step_width(simulator.environment)):
+                if simulator.encoder.is_one_hot:  # A quarter of the memory to fill, and to shuffle.
+                    step["state"] = step["state"].astype(np.uint8)
                 store(buffer, step)
                 transitions = len(step["closing"]) - int(np.count_nonzero(step["closing"]))
                 advance(max(0, min(transitions, rows - played)))
@@ -102,6 +106,15 @@ def _parts(simulator: Simulator, actor: Actor, rows: int, advance: Callable[[int
         # Only the very last episode can be cut short. The row that followed holds its next state and action.
         buffer.links.truncated[slots[-1]] = not buffer.links.terminal[slots[-1]]
         yield buffer, slots
+
+
+def _joined(steps: Iterator[Rows], rows: int) -> Iterator[Rows]:
+    """A few steps at a time, up to about so many `rows`: storing costs by the call more than by the row."""
+    for _, alike in groupby(steps, key=frozenset):  # The first mask adds a column.
+        for first in alike:
+            count = min(_STEPS_PER_STORE, rows // len(first["stream"]))
+            some = [first, *islice(alike, count)]  # noqa: B031
+            yield {name: np.concatenate([step[name] for step in some]) for name in first} if count else first
 
 
 def _episodes_for(rows: int, played: int, simulator: Simulator) -> int:

@@ -151,7 +151,7 @@ class Simulator:
         if not np.isfinite(rewards).all():
             row = np.isfinite(rewards).argmin()
             raise DataError(f"{name} returned a reward of {rewards[row]} {self._when(row)}")
-        if not np.isfinite(self.state).all():
+        if not self.encoder.is_one_hot and not np.isfinite(self.state).all():
             row, feature = np.argwhere(~np.isfinite(self.state))[0]
             value = "NaN" if np.isnan(self.state[row, feature]) else "infinite, or too large for a float32"
             raise DataError(
@@ -168,9 +168,10 @@ class Simulator:
         ):
             allowed = np.array([every if mask is None else mask for mask in masks], bool)
             allowed = allowed.reshape(len(masks), actions)
-        allowed[self.terminal | (self.closing & ~allowed.any(axis=1))] = True
-        if not (any_allowed := allowed.any(axis=1)).all():
-            raise DataError(f"the action_mask of {name} allows no action {self._when(any_allowed.argmin())}")
+        is_empty = ~allowed.any(axis=1)
+        if (is_stuck := is_empty & ~self.closing).any():
+            raise DataError(f"the action_mask of {name} allows no action {self._when(is_stuck.argmax())}")
+        allowed[self.terminal | is_empty] = True
         return allowed
 
     def _when(self, row: np.integer[Any]) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -148,5 +149,11 @@ def _maps(matrix: NDArray[Any], present: Flags | None = None) -> pa.Array:
     """Each row as a map from column number to value, or as an empty map where it is not `present`."""
     rows, width = matrix.shape
     counts, kept = (np.full(rows, width), matrix) if present is None else (present * width, matrix[present])
-    keys = np.tile(np.arange(width), len(kept))
+    keys = _keys(1 << len(kept).bit_length(), width)[: kept.size]
     return pa.MapArray.from_arrays(_offsets(counts), keys, kept.astype(np.float64).ravel())
+
+
+@lru_cache(maxsize=4)
+def _keys(rows: int, width: int) -> pa.Array:
+    """The same in every table, so that all share one array."""
+    return pa.array(np.tile(np.arange(width), rows))

@@ -107,3 +107,14 @@ def test_masks_may_come_and_go(counter, episodes_of):
 def test_nonsense_is_named(policy, environment, settings, message):
     with pytest.raises(UsageError, match=message):
         draw(policy, environment, rows=4, **settings)
+
+
+def test_a_policy_may_use_its_arrays_again():
+    densities = np.zeros(1)
+
+    def policy(state, _):
+        densities[:] += 1
+        return state[:, :1], densities
+
+    table = collect("Pendulum-v1", 4, policy=policy, copies=1, shuffle=False)
+    assert table["action_probability"].to_pylist() == [1, 2, 3, 4]
