@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 
 from stages.inputs import write_dataset
-from stages.measuring import Plan, Result, faster, flat_memory, in_new_process, medians, timed
+from stages.measuring import Plan, Result, Seconds, faster, flat_memory, in_new_process, medians, timed
 from stages.peer_petastorm import stock_batches
 from timeloom.pipeline.dataset import Dataset
 from timeloom.rl.loading.batches import ShuffledBatches
@@ -25,12 +25,12 @@ CASES = {4: (200_000, 50), 100: (60_000, 15)}
 def rate(plan: Plan) -> Iterator[Result]:
     """Petastorm is so much slower that it reads only one of the files."""
     for width, (size, least) in CASES.items():
-        rows = plan.sized(size, BATCH)
+        rows = plan.sized(size, 3 * BATCH)
         with tempfile.TemporaryDirectory() as folder:
             data = write_dataset(Path(folder), "discrete", rows, width, FILES)
-            ours, peer = medians(plan, partial(timed, _epoch, data), partial(timed, _stock_epoch, data, rows))
+            ours, peer = medians(plan, partial(timed, _epoch, data), partial(_stock_epoch, data, rows))
         name = f"Loader, {width} features, beside Petastorm's `DataLoader`"
-        yield faster(name, "rows", ours.each(rows * FILES), peer.each(rows), least)
+        yield faster(name, "rows", ours.each(rows * FILES), peer, least)
 
 
 def memory(plan: Plan) -> Iterator[Result]:
@@ -63,7 +63,14 @@ def _epoch(data: Path) -> None:
         assert sum(map(len, islice(batches, files.rows // BATCH))) > files.rows - BATCH
 
 
-def _stock_epoch(data: Path, rows: int) -> None:
-    dataset = Dataset.open(data)
+def _stock_epoch(data: Path, rows: int) -> Seconds:
+    """For one row. The clock runs from the first batch to the last: starting takes it over a second."""
+    dataset, count = Dataset.open(data), rows // BATCH - 1
     batches = stock_batches(dataset.files("train")[0].path, _decoder(dataset).columns, BATCH, THREADS)
-    assert sum(len(batch["state"]) for batch in batches) == rows
+
+    def read() -> None:
+        assert sum(len(batch["state"]) for batch in islice(batches, count)) == count * BATCH
+
+    with closing(batches):
+        next(batches)
+        return timed(read).each(count * BATCH)

@@ -1,7 +1,7 @@
 """Petastorm's own reader, worker and `DataLoader`. Only what pyarrow has removed is filled in."""
 
 import importlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -42,7 +42,7 @@ class _Dataset:
         self.paths, self.pieces = paths, [_Piece(path) for path in paths]
 
 
-def stock_batches(file: str, columns: list[str], size: int, threads: int) -> Iterator[dict[str, Any]]:
+def stock_batches(file: str, columns: list[str], size: int, threads: int) -> Generator[dict[str, Any]]:
     """One shuffled epoch, through the `Reader` that `make_batch_reader` builds."""
     with ExitStack() as stack:
         stand_ins = SimpleNamespace(ParquetDataset=_Dataset, ParquetDatasetPiece=_Piece)
