@@ -16,7 +16,7 @@ _UNFIT = {"LBFGS", "SparseAdam", "ReduceLROnPlateau"}  # They need a closure, sp
 
 
 class _BareAdam:
-    """The kernel that a fused Adam's `step` ends in. For a small network, getting there is most of the time."""
+    """The kernel that a fused Adam's `step` ends in. In a small network, the way there takes most time."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._group = optimizer.param_groups[0]
