@@ -1,4 +1,7 @@
-"""The test domains of COBS (Voloshin, Le, Jiang and Yue 2019). They register in Gymnasium on import."""
+"""The test domains of COBS (Voloshin, Le, Jiang and Yue 2019), and a recommender.
+
+They register in Gymnasium on import.
+"""
 
 import gymnasium
 
@@ -19,3 +22,5 @@ for _name, _limit in _TIME_LIMITS.items():
         max_episode_steps=_limit,
         kwargs={"domain": _name.removeprefix("Pixel"), "pixels": _name.startswith("Pixel")},
     )
+
+gymnasium.register("timeloom/Recommender-v0", entry_point=f"{__name__}.recommender:RecommenderEnv")
