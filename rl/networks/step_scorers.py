@@ -115,6 +115,14 @@ class StepScorer(nn.Module):
             self.body = _Attentive(width, settings.transformer, network)
         else:
             self.body = _Windows(width, settings, network)
+        self._width, self._settings = max(width, self.preprocessor.raw_width), settings
+
+    def values_per_step(self, length: int) -> int:
+        """About how many numbers an update holds for each place of a batch that is padded to `length`."""
+        kind, transformer = self._settings.kind, self._settings.transformer
+        if kind == "transformer":
+            return self._width + transformer.layers * transformer.heads * length
+        return self._width * (self._settings.context if kind.startswith("ngram") else 1)
 
     def forward(self, state: Tensor, action: Tensor, valid: Tensor | None = None) -> Tensor:
         """`valid` marks each episode's leading steps, and the others score 0. Without it, this exports."""
@@ -212,13 +220,12 @@ class _Attentive(nn.Module):
         with torch.no_grad():  # Beside a large bias, the size of a step's inputs survives normalisation.
             self.entry.weight.mul_(0.3)
             self.entry.bias.normal_()
-        self.positions = nn.Buffer(sinusoids(settings.max_length + 1, settings.width), persistent=False)
         self.encoder = Encoder(**settings.model_dump(exclude={"max_length"}))
         self.head = mlp(settings.width, (), 1, network)
 
     def forward(self, steps: Tensor) -> Tensor:
         items = self.entry(functional.pad(steps, (0, 0, 1, 0)))
-        encoded = self.encoder(items, positions=self.positions[: items.shape[1]])
+        encoded = self.encoder(items, positions=sinusoids(*items.shape[1:]).to(items.device))
         return self.head.forward(encoded[:, 1:])[..., 0]
 
     def ragged(self, steps: Tensor, valid: Tensor) -> Tensor:

@@ -1,0 +1,27 @@
+"""An exported step scorer as something that Spark can send to its executors. There it needs no torch."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import onnxruntime
+from numpy.typing import NDArray
+
+from timeloom.rl.serving.runtime import open_session
+
+
+@dataclass(frozen=True)
+class BatchScorer:
+    content: bytes
+
+    def __call__(self, state: NDArray[np.float32], action: NDArray[Any]) -> NDArray[np.float32]:
+        """From the raw states and actions of equally long episodes to their scores, as [episodes, time]."""
+        scores: NDArray[np.float32] = _loaded(self).run(None, {"state": state, "action": action})[0]
+        return scores
+
+
+@lru_cache(maxsize=1)
+def _loaded(scorer: BatchScorer) -> onnxruntime.InferenceSession:
+    """Each task brings its own copy of the scorer, and a worker's process outlives its tasks."""
+    return open_session(scorer.content, "the exported step scorer")
