@@ -150,6 +150,8 @@ def _train(parser: _Parser) -> None:
     parser.flag("--time-unit U", "discount by gamma^(time_diff/U)")
     parser.flag("--device auto|cpu|cuda", "where to train")
     parser.flag("--resume", "go on from the last checkpoint")
+    parser.flag("--spark-tasks N", "train in this many processes on Spark")
+    parser.spark()
     parser.seed()
 
 

@@ -11,7 +11,8 @@ from contextlib import contextmanager, redirect_stdout
 from typing import Any, NoReturn
 
 from timeloom.jobs.arguments import parse_arguments
-from timeloom.pipeline.errors import TimeloomError
+from timeloom.pipeline.errors import TimeloomError, UsageError
+from timeloom.pipeline.ranks import launched_rank
 
 
 def main(arguments: list[str] | None = None) -> NoReturn:
@@ -24,7 +25,7 @@ def execute(arguments: list[str]) -> int:
     """Run a command line and return its exit status."""
     # Read apart from the rest, so that a mistake in the other flags is reported in these forms too.
     as_json, result_file = "--json" in arguments, _value_of("--result", arguments)
-    command, failure = "", None
+    command, failure, (rank, processes) = "", None, launched_rank()
     try:
         flags = parse_arguments(arguments)
         if flags.pop("version", False):
@@ -35,11 +36,16 @@ def execute(arguments: list[str]) -> int:
         from timeloom.jobs.commands import run_command
 
         command = flags.pop("command")
-        with _messages(), redirect_stdout(sys.stderr):  # What an environment prints must not spoil the JSON.
+        if processes > 1 and command != "train":
+            raise UsageError(f"only train runs in several processes. Start {command} without torchrun.")
+        # What an environment prints must not spoil the JSON.
+        with _messages(quiet=rank > 0), redirect_stdout(sys.stderr):
             result = run_command(command, {key: flags[key] for key in flags.keys() - {"json", "result"}})
     except (Exception, KeyboardInterrupt) as error:
         failure = _explained(error)
         result = failure.result | {"error": str(failure)}
+    if rank > 0:  # The first process speaks for all.
+        return _fail(failure) if failure else 0
     with _reader_may_leave():
         if as_json:
             print(_strict_json(result))
@@ -109,8 +115,11 @@ class _Messages(logging.Handler):
 
 
 @contextmanager
-def _messages() -> Iterator[None]:
+def _messages(quiet: bool) -> Iterator[None]:
     """Show Timeloom's log on stderr, above any progress bar."""
+    from timeloom.pipeline.progress import console
+
+    console.quiet = quiet
     log, handler = logging.getLogger("timeloom"), _Messages()
     level, propagate = log.level, log.propagate
     log.addHandler(handler)

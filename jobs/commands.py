@@ -57,8 +57,11 @@ def _features(input: str, output: str | None = None, **settings: Any) -> Result:
 
 
 def _train(data: str | None = None, env: str | None = None, **settings: Any) -> Result:
+    on_spark = bool(settings.keys() & {"spark_tasks", "master", "conf"})
+    if on_spark and (data is None or "spark_tasks" not in settings):
+        raise UsageError("to train on Spark, give --data and --spark-tasks")
     if data is not None and env is None:
-        return rl.train(data, **settings)
+        return jobs.train_on_spark(data, **settings) if on_spark else rl.train(data, **settings)
     if env is not None and data is None:
         return rl.train_online(env, **settings)
     raise UsageError("train takes either --data, to learn from a dataset, or --env, to learn online")

@@ -28,6 +28,10 @@ class DataError(TimeloomError):
     exit_status = 3
 
 
+ERRORS_BY_STATUS = {kind.exit_status: kind for kind in (TimeloomError, UsageError, DataError)}
+"""For an error that comes from another process as its status and its text."""
+
+
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     """A sentence to append to a message about an unknown name: the nearest known one, or else the choices."""
     by_folded = {choice.casefold(): choice for choice in known}

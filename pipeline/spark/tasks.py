@@ -9,10 +9,9 @@ from functools import partial
 import pyarrow as pa
 from pyspark.sql import Row, SparkSession
 
-from timeloom.pipeline.errors import DataError, TimeloomError, UsageError
+from timeloom.pipeline.errors import ERRORS_BY_STATUS, TimeloomError
 from timeloom.pipeline.spark.session import spark_session
 
-_ERRORS = {kind.exit_status: kind for kind in (TimeloomError, UsageError, DataError)}
 _RESULT = pa.schema({"text": pa.string(), "status": pa.int32()})
 _MOST_QUERIES = 16
 
@@ -34,7 +33,7 @@ def run_on_spark(
             for finished in as_completed(queries):
                 for row in finished.result():
                     if row.status:
-                        raise _ERRORS.get(row.status, TimeloomError)(row.text)
+                        raise ERRORS_BY_STATUS.get(row.status, TimeloomError)(row.text)
                     yield row.text
         finally:
             with suppress(Exception):  # The JVM may be gone, and its queries with it.

@@ -1,12 +1,12 @@
 """What the loop asks of an algorithm."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from timeloom.pipeline.dataset import Dataset
 from timeloom.rl.batch import Batch
 from timeloom.rl.settings import TrainSettings
 from timeloom.rl.task import Task
@@ -71,11 +71,15 @@ class Algorithm(nn.Module, Generic[SettingsT]):
     def start_training(self, device: torch.device) -> None:
         """Load what only training needs. A module that is kept inside a list is neither learned nor saved."""
 
-    def survey(self, dataset: Dataset) -> None:
-        """Sees a fresh model's dataset. What it writes into a network's buffers is saved."""
+    def survey(self, batches: Iterable[Batch]) -> None:
+        """May read a pass over the training rows, before a fresh model learns. Buffers are saved."""
 
     def keeps(self, raw: Batch) -> Tensor | None:
-        """Which rows to learn from, or None for all. Held-out rows all count."""
+        """Which rows to learn from, or None for all."""
+        return None
+
+    def judges(self, batch: Batch) -> Tensor | None:
+        """Which held-out rows have a target to be judged by, or None for all."""
         return None
 
     def act(self, state: Tensor, allowed: Tensor | None, candidates: Tensor | None) -> Tensor:

@@ -12,6 +12,7 @@ from timeloom.pipeline.errors import DataError
 from timeloom.rl.batch import Batch
 from timeloom.rl.loading.bridge import read_row_groups
 from timeloom.rl.loading.parquet_files import ParquetFiles
+from timeloom.rl.loading.uploading import to_device, uploaded
 
 _CHUNK_BYTES = 4 * 2**20
 _COPIES = 3
@@ -28,6 +29,10 @@ class ShuffledBatches:
     Rows that fit in `memory_bytes` stay resident on `device`. Otherwise Petastorm shuffles the row groups,
     and the rows are shuffled within pools of as many groups as fit. `decode` may leave rows out. `finish` is
     applied to many batches at once, just before they are cut apart. `read` may regroup or drop what it reads.
+
+    Of `ranks` processes, each gets its part of the batches that one process would get at `ranks` times the
+    size. But rows that must stream are not read by all: each process takes its shard of the row groups, if
+    `read` can shard and there are enough of them.
     """
 
     def __init__(
@@ -44,15 +49,28 @@ class ShuffledBatches:
         finish: Callable[[Batch], Batch] = lambda batch: batch,
         rows_done: int = 0,
         read: Callable[..., Generator[Batch]] = read_row_groups,
+        can_shard: bool = True,
+        rank: int = 0,
+        ranks: int = 1,
     ) -> None:
         self._read = partial(read, files, columns, decode, threads=threads)
-        self._batch_size, self._seed, self._device, self._finish = batch_size, seed, device, finish
-        self._pool_bytes = memory_bytes // _COPIES
-        self._resident = self._load_if_small() if 4 * files.values(columns) <= self._pool_bytes else None
-        self._batches = self._cut(self._chunks(rows_done))
+        self._seed, self._device, self._finish = seed, torch.device(device), finish
+        self._pool_bytes, size = memory_bytes // _COPIES, 4.0 * files.values(columns)
+        self.share = 1 / ranks
+        """Of all rows, that this process's batches stand for. Gradients weighted by it have no bias."""
+        if can_shard and size > self._pool_bytes and 1 < ranks <= len(files.group_rows):
+            self._read = partial(self._read, shard=(rank, ranks))
+            self.share = sum(files.group_rows[rank::ranks]) / files.rows
+            size, rank, ranks = size * self.share, 0, 1
+        self._batch_size, self._rank, self._ranks = batch_size * ranks, rank, ranks
+        self._resident = self._load_if_small() if size <= self._pool_bytes else None
+        self._batches = self._cut(self._chunks(rows_done * ranks))
 
     def __iter__(self) -> Iterator[Batch]:
-        return self._batches
+        if self._ranks == 1:
+            return self._batches
+        size = self._batch_size // self._ranks
+        return (batch[self._rank * size : (self._rank + 1) * size] for batch in self._batches)
 
     def close(self) -> None:
         self._batches.close()
@@ -60,7 +78,9 @@ class ShuffledBatches:
     def _load_if_small(self) -> Batch | None:
         with closing(self._pools(None)) as pools:
             first = next(pools, None)
-            return first if next(pools, None) is None else None
+            if first is None or next(pools, None) is not None:
+                return None
+        return first.map(lambda column: column.to(self._device))
 
     def _pools(self, order: int | None) -> Generator[Batch]:
         waiting: list[Batch] = []
@@ -78,7 +98,7 @@ class ShuffledBatches:
             yield self._drain(waiting)
 
     def _drain(self, groups: list[Batch]) -> Batch:
-        pool = Batch.concatenate(groups).map(lambda column: column.to(self._device))
+        pool = Batch.concatenate(groups)
         groups.clear()
         return pool
 
@@ -88,11 +108,14 @@ class ShuffledBatches:
         while True:
             random = np.random.default_rng([self._seed, epoch])
             order = int(random.integers(2**31))
-            pools = self._pools(order) if self._resident is None else (pool for pool in [self._resident])
+            if self._resident is None:
+                pools = uploaded(self._pools(order), self._device)
+            else:
+                pools = (pool for pool in [self._resident])
             rows = 0
             with closing(pools):
                 for pool in pools:
-                    shuffled = torch.from_numpy(random.permutation(len(pool))[skip:]).to(self._device)
+                    shuffled = to_device(torch.from_numpy(random.permutation(len(pool))[skip:]), self._device)
                     rows, skip = rows + len(pool), max(0, skip - len(pool))
                     chunk_rows = max(self._batch_size, _CHUNK_BYTES * len(pool) // pool.bytes)
                     for start in range(0, len(shuffled), chunk_rows):

@@ -111,10 +111,12 @@ def read_row_groups(
     *,
     seed: int | None = None,
     threads: int = 2,
+    shard: tuple[int, int] | None = None,
 ) -> Generator[T]:
     """One pass over `files`: `decode(table, index of its first row)` for each row group.
 
-    A seed shuffles the row groups. Closing the iterator ends the threads.
+    A seed shuffles the row groups. Closing the iterator ends the threads. With `shard=(rank, count)`,
+    Petastorm deals the row groups out in turn, and only those of `rank` are read.
     """
     if not files.paths:
         return
@@ -139,6 +141,8 @@ def read_row_groups(
         schema_fields=[f"{column}$" for column in columns],
         seed=seed,
         shuffle_row_groups=seed is not None,
+        cur_shard=shard and shard[0],
+        shard_count=shard and shard[1],
         reader_pool=pool,
         worker_class=Worker,
         is_batched_reader=True,

@@ -20,11 +20,13 @@ class ParquetFiles:
             self._footers = dict(zip(self._files, footers, strict=True))
         self.paths = [path for path, footer in self._footers.items() if footer.num_rows]
         self._first_rows: dict[tuple[str, int], int] = {}
+        self.group_rows: list[int] = []
         self.rows = 0
         for path in self.paths:
             for group in range(self.footer(path).num_row_groups):
                 self._first_rows[path, group] = self.rows
-                self.rows += self.footer(path).row_group(group).num_rows
+                self.group_rows.append(self.footer(path).row_group(group).num_rows)
+                self.rows += self.group_rows[-1]
         if self.rows != (expected := dataset.manifest.splits[split].rows):
             raise DataError(f"{dataset.folder / split} has {self.rows:,} rows, and should have {expected:,}")
 

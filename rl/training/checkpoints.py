@@ -33,6 +33,9 @@ class Progress(Record):
     digest: str
 
 
+Checkpoint = tuple[Progress, dict[str, Tensor]]
+
+
 def write_checkpoint(folder: Location, learner: Learner, source: str, entries: list[Entry]) -> None:
     tensors = learner.state()
     progress = Progress(
@@ -48,7 +51,7 @@ def write_checkpoint(folder: Location, learner: Learner, source: str, entries: l
     (folder / CHECKPOINT).write(tensor_bytes(tensors | {_RECORD: record}))
 
 
-def latest_checkpoint(output: Location) -> tuple[Progress, dict[str, Tensor]] | None:
+def latest_checkpoint(output: Location) -> Checkpoint | None:
     """That of unfinished training, or else the last one of the finished model."""
     file = output / WORKSHOP / CHECKPOINT
     if not file.exists():

@@ -14,6 +14,8 @@ class Feed(Protocol):
     description: str
     largest_reward: float
     """In size, of those seen so far."""
+    share: float
+    """Of all the experience, that this process's batches stand for."""
 
     def task(self) -> Task:
         """What a new model is built for."""

@@ -24,6 +24,8 @@ def held_out_statistics(dataset: Dataset, model: Model, split: Split) -> dict[st
         closing(DatasetFeed(dataset).one_pass(model, split)) as batches,
     ):
         for batch in batches:
+            if (judged := model.algorithm.judges(batch)) is not None and not len(batch := batch[judged]):
+                continue
             rows += len(batch)
             for name, mean in model.algorithm.held_out(batch).items():
                 totals[name] += float(mean) * len(batch)

@@ -14,13 +14,15 @@ from timeloom.rl.model import Model
 from timeloom.rl.networks.network import Network
 from timeloom.rl.training.graphs import Graphed
 from timeloom.rl.training.optimizers import Descent
+from timeloom.rl.training.team import ALONE, Team
 
 TARGET = "target_"
 
 
 class Learner:
-    def __init__(self, model: Model) -> None:
-        self.model, self.step = model, 0
+    def __init__(self, model: Model, team: Team = ALONE) -> None:
+        self.model, self.team, self.step = model, team, 0
+        self._share = 1.0
         networks, settings = model.networks, model.settings
         learned = {
             name: network
@@ -41,6 +43,12 @@ class Learner:
         self._targets = _weights(networks[TARGET + name].eval() for name in followed)
         self._weights = _weights(learned.values()) if settings.average_steps > 1 else []
         self._average = [weight.clone() for weight in self._weights]
+        self._unlearned = [
+            tensor.detach()
+            for name, tensor in networks.state_dict(keep_vars=True).items()
+            if tensor.dtype == torch.float32 and not (tensor.requires_grad or name.startswith(TARGET))
+        ]
+        """Such as running means. A team takes its leader's."""
         self.best: dict[str, Tensor] = {}
         """The best checkpoint so far: its `score`, its `step` and its weights."""
         self._totals: dict[str, Tensor] = {}
@@ -48,16 +56,24 @@ class Learner:
         self._descend: dict[bool, Callable[[Sequence[Batch]], list[str]]] = {
             delayed: partial(self._descend_on, delayed=delayed) for delayed in (False, True)
         }
-        if model.algorithm.can_be_captured and all(each.can_be_captured for each in self._descents.values()):
+        parts = (model.algorithm, *self._descents.values())
+        if team.size == 1 and all(each.can_be_captured for each in parts):
             self._descend = {delayed: Graphed(work) for delayed, work in self._descend.items()}
 
-    def update(self, batches: Sequence[Batch]) -> None:
-        """One step on the mean gradient of `batches`. All losses see the weights as they were before it."""
+    def update(self, batches: Sequence[Batch], share: float = 1.0) -> None:
+        """One step on the mean gradient of `batches`. All losses see the weights as they were before it.
+
+        `share` is their weight among those of the whole team.
+        """
         if self.step == 0 and not self.model.settings.warm_start:
             for module in self.model.networks.modules():
                 if isinstance(module, Network):
                     module.calibrate(batches[0].state)
-        self.model.algorithm.step = self.step
+        if self.team.size > 1:
+            if self.step == 0:  # Each has calibrated on its own rows.
+                self.team.agree([], share, _weights(self.model.networks.values()))
+            self.team.reseed(self.model.settings.seed, self.step)
+        self.model.algorithm.step, self._share = self.step, share
         self.step += 1
         for name in self._descend[self.step % self.model.algorithm.delay == 0](batches):
             self._counts[name] += len(batches)
@@ -76,7 +92,7 @@ class Learner:
         for total in self._totals.values():
             total.zero_()
         self._counts.clear()
-        return means
+        return self.team.mean(means)
 
     @contextmanager
     def averaged(self) -> Iterator[None]:
@@ -145,11 +161,22 @@ class Learner:
                 if name in self._descents:
                     share = loss if len(batches) == 1 else loss / len(batches)
                     torch.autograd.backward(share, inputs=self._descents[name].parameters)
-        for name in losses.keys() & self._descents.keys():
-            self._descents[name].step()
+        stepped = [descent for name, descent in self._descents.items() if name in losses]
+        if self.team.size > 1:
+            gradients = [_gradient(each) for descent in stepped for each in descent.parameters]
+            self.team.agree(gradients, self._share, self._unlearned)
+        for descent in stepped:
+            descent.step()
         if delayed and self._targets:
             torch._foreach_lerp_(self._targets, self._leaders, self.model.settings.target_rate)
         return list(losses)
+
+
+def _gradient(parameter: Tensor) -> Tensor:
+    """Another process's rows may have reached a parameter that ours did not."""
+    if parameter.grad is None:
+        parameter.grad = torch.zeros_like(parameter)
+    return parameter.grad
 
 
 def _assign(weights: list[Tensor], values: list[Tensor]) -> None:

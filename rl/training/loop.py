@@ -14,6 +14,7 @@ from timeloom.rl.training.feed import Feed
 from timeloom.rl.training.learner import Learner
 from timeloom.rl.training.watching import Watch
 
+_STEPS_BETWEEN_VOTES = 20
 _VALUE_MARGIN = 10
 """How many times the largest possible return a mean value may reach before training counts as diverged."""
 
@@ -24,9 +25,9 @@ def run_loop(
     watch: Watch,
     record: Callable[[dict[str, float]], None],
     save: Callable[[], None],
-) -> bool:
-    """Update until the steps are done or the feed ends. False: a signal stopped it, after a last `save`."""
-    model, settings = learner.model, learner.model.settings
+) -> None:
+    """Update until the steps are done or the feed ends. A signal interrupts it, after a last `save`."""
+    model, settings, team = learner.model, learner.model.settings, learner.team
 
     def report() -> None:
         if statistics := learner.statistics():
@@ -39,18 +40,22 @@ def run_loop(
         progress(f"Training {settings.algorithm}", settings.steps - learner.step) as advance,
     ):
         while learner.step < settings.steps and (group := list(islice(batches, settings.accumulate))):
-            learner.update(group)
+            learner.update(group, feed.share)
             advance(1)
-            stopping = interrupted.is_set()
+            # Processes must stop at the same step, and asking each other makes a GPU wait.
+            may_stop = team.size == 1 or learner.step % _STEPS_BETWEEN_VOTES == 0
+            stopping = may_stop and team.any(interrupted.is_set())
             saving = stopping or learner.step % settings.checkpoint_every == 0
             if saving or watch.is_due or learner.step % settings.log_every == 0:
                 report()  # First, so that diverged weights never replace a good checkpoint.
             if saving:
                 save()
             if stopping:
-                return False
+                team.any(True)  # torchrun ends all once one has left, so none leaves before the save is done.
+                raise KeyboardInterrupt(
+                    f"training was stopped at step {learner.step:,}. Go on with --resume."
+                )
     report()
-    return True
 
 
 def _check(model: Model, statistics: dict[str, float], largest_reward: float, step: int) -> None:

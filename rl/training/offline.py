@@ -27,6 +27,7 @@ from timeloom.rl.model import Model
 from timeloom.rl.settings import PolicyGradientSettings
 from timeloom.rl.task import Task
 from timeloom.rl.training.returns import episode_returns
+from timeloom.rl.training.team import ALONE, Team
 
 _EXAMPLES = 5
 _TOLERATED_SHARE = 0.1
@@ -34,7 +35,8 @@ _TOLERATED_SHARE = 0.1
 
 
 class DatasetFeed:
-    def __init__(self, dataset: Dataset) -> None:
+    def __init__(self, dataset: Dataset, team: Team = ALONE) -> None:
+        self._team, self.share = team, 1.0
         self.dataset, self._manifest = dataset, dataset.manifest
         self.source, self.description = dataset.manifest.dataset_id, f"the dataset at {dataset.folder}"
         self.largest_reward = max(-dataset.manifest.reward.low, dataset.manifest.reward.high)
@@ -68,7 +70,11 @@ class DatasetFeed:
             finish=model.normalise,
             rows_done=steps_done * settings.accumulate * settings.batch_size,
             read=read_kept,
+            can_shard=algorithm.sequences is None,
+            rank=self._team.rank,
+            ranks=self._team.size,
         )
+        self.share = batches.share
         with closing(batches):
             try:
                 yield from batches

@@ -31,6 +31,8 @@ _RECENT_EPISODES = 20
 
 
 class EnvironmentFeed:
+    share = 1.0
+
     def __init__(self, simulator: Simulator, kind: ActionKind, settings: TrainSettings) -> None:
         self._simulator, self._kind, self._settings = simulator, kind, settings
         self.source = self.description = simulator.environment.id

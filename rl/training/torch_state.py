@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 
 from timeloom.pipeline.errors import UsageError
+from timeloom.pipeline.ranks import local_rank
 
 
 def pick_device(name: str) -> torch.device:
@@ -14,8 +15,12 @@ def pick_device(name: str) -> torch.device:
     device = torch.device(name)
     if device.type == "cpu":
         return device
+    if device.index is None and (index := local_rank()) is not None:
+        device = torch.device("cuda", index)
     if (device.index or 0) >= (count := torch.cuda.device_count()):
-        raise UsageError(f"there is no device {name}: torch {torch.__version__} sees {count} GPUs. Use cpu.")
+        raise UsageError(
+            f"there is no device {device}: torch {torch.__version__} sees {count} GPUs. Use cpu."
+        )
     return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
 
 

@@ -2,44 +2,37 @@
 
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import closing
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from timeloom.pipeline.artifacts import check_output, drafting, read_manifest
+from timeloom.pipeline.artifacts import read_manifest
 from timeloom.pipeline.collection.environments import EnvLike
 from timeloom.pipeline.collection.simulator import Simulator
 from timeloom.pipeline.dataset import Dataset
 from timeloom.pipeline.errors import UsageError, listing
-from timeloom.pipeline.progress import log
+from timeloom.pipeline.ranks import launched_rank
 from timeloom.pipeline.schema import ActionKind, Environment
 from timeloom.pipeline.settings import merged, parse_settings
 from timeloom.pipeline.storage import Location, PathLike
 from timeloom.rl.algorithms.registry import action_kinds, offline_default, resolve_settings
 from timeloom.rl.model import Model
-from timeloom.rl.model_files import ModelManifest, load_any_model, publish_model
+from timeloom.rl.model_files import ModelManifest, load_any_model
 from timeloom.rl.settings import RESUMABLE, OnlineSettings, TrainSettings
 from timeloom.rl.training.checkpoints import (
-    CHECKPOINT,
-    WORKSHOP,
-    Progress,
-    latest_checkpoint,
-    write_checkpoint,
+    Checkpoint,
 )
 from timeloom.rl.training.feed import Feed
-from timeloom.rl.training.journal import Journal
 from timeloom.rl.training.learner import TARGET, Learner
 from timeloom.rl.training.loop import run_loop
 from timeloom.rl.training.offline import DatasetFeed
 from timeloom.rl.training.online import EnvironmentFeed
+from timeloom.rl.training.team import ALONE, Team, joined_team
 from timeloom.rl.training.torch_state import isolated_torch, pick_device
 from timeloom.rl.training.watching import Watch
-
-OnMetrics = Callable[[dict[str, float]], None]
-Checkpoint = tuple[Progress, dict[str, Tensor]]
+from timeloom.rl.training.workshop import OnMetrics, Workshop, claim
 
 _ENDLESS_LIMIT = 10_000
 """Where training episodes are cut if the environment has no time limit."""
@@ -58,16 +51,18 @@ def train(
 ) -> dict[str, Any]:
     """Learn a policy from a dataset, and save it as a model. See `TrainSettings` and each algorithm's own.
 
-    `on_metrics` receives the step, the losses and other statistics every `log_every` steps.
+    `on_metrics` receives the step, the losses and other statistics every `log_every` steps. Under torchrun
+    every process must call this, with the same arguments: the first one writes, and all get the result.
     """
     dataset, folder = Dataset.open(data), Location.of(output)
-    checkpoint = _claim(folder, overwrite, resume)
     if "online" in settings:
         raise UsageError("the `online` settings apply to training in an environment, not from a dataset")
-    if not (checkpoint or settings.get("algorithm")):
-        settings["algorithm"] = offline_default(dataset.manifest)
-    chosen = _settings(settings, checkpoint, dataset.manifest.actions.kind, online=False)
-    return _train(DatasetFeed(dataset), folder, chosen, checkpoint, on_metrics)
+    with joined_team() as team:
+        checkpoint = claim(folder, overwrite, resume, team)
+        if not (checkpoint or settings.get("algorithm")):
+            settings["algorithm"] = offline_default(dataset.manifest)
+        chosen = _settings(settings, checkpoint, dataset.manifest.actions.kind, online=False)
+        return _train(DatasetFeed(dataset, team), folder, chosen, checkpoint, on_metrics, team)
 
 
 def train_online(
@@ -80,8 +75,10 @@ def train_online(
     **settings: Any,
 ) -> dict[str, Any]:
     """As `train`, but the policy learns from its own play in a Gym environment."""
+    if launched_rank()[1] > 1:
+        raise UsageError("training in an environment takes one process. Start it without torchrun.")
     folder = Location.of(output)
-    checkpoint = _claim(folder, overwrite, resume)
+    checkpoint = claim(folder, overwrite, resume, ALONE)
     given = merged(checkpoint[0].config if checkpoint else {}, settings)
     own = given.get("online")  # Anything but a mapping is refused below, with the other settings.
     online = parse_settings(
@@ -104,24 +101,6 @@ def _online_kind(environment: Environment, algorithm: object) -> ActionKind:
     if not environment.action_count:
         return "continuous"
     return "parametric" if algorithm and action_kinds(algorithm) == ["parametric"] else "discrete"
-
-
-def _claim(output: Location, overwrite: bool, resume: bool) -> Checkpoint | None:
-    """Make sure that the output may be written, and find the checkpoint to go on from."""
-    if overwrite and resume:
-        raise UsageError("--resume goes on from a checkpoint and --overwrite starts afresh: choose one")
-    if resume and (checkpoint := latest_checkpoint(output)):
-        return checkpoint
-    if not (output / WORKSHOP / CHECKPOINT).exists():
-        (output / WORKSHOP).remove()
-    elif not overwrite:
-        raise UsageError(
-            f"{output} holds unfinished training. Go on with --resume, or start afresh with --overwrite."
-        )
-    check_output(output, ModelManifest, overwrite)
-    if resume:
-        log.warning("%s has no checkpoint, so training starts from the beginning", output)
-    return None
 
 
 def _settings(
@@ -153,78 +132,47 @@ def _train(
     settings: TrainSettings,
     checkpoint: Checkpoint | None,
     on_metrics: OnMetrics | None,
+    team: Team = ALONE,
 ) -> dict[str, Any]:
     device = pick_device(settings.device)
     with isolated_torch(settings.seed, settings.threads, device):
-        learner = _learner(feed, settings, checkpoint, device)
-        model, first_step = learner.model, learner.step
+        learner = Learner(model := _model(feed, settings, checkpoint).to(device), team)
+        if checkpoint:
+            learner.restore(checkpoint[0].step, checkpoint[1])
         with torch.random.fork_rng(devices=[]):
             model.algorithm.start_training(device)
         weights = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
         if settings.threads is None and weights * settings.batch_size < _WORK_FOR_THREADS:
             torch.set_num_threads(1)
-        dataset = feed.dataset if isinstance(feed, DatasetFeed) else None
-        watch = Watch(learner, dataset)
-        with _workshop(output, keep=checkpoint is not None) as workshop:
-            journal = Journal(workshop, list(checkpoint[0].entries) if checkpoint else [])
-
-            def record(statistics: dict[str, float]) -> None:
-                entry = journal.record(learner.step, statistics)
-                if on_metrics:
-                    on_metrics(dict(entry))
-
-            def save() -> None:
-                write_checkpoint(workshop, learner, feed.source, journal.entries)
-                journal.save()
-
-            started = time.perf_counter()
-            if not run_loop(learner, feed, watch, record, save):
-                raise KeyboardInterrupt(
-                    f"training was stopped at step {learner.step:,}. Go on with --resume."
-                )
+        watch = Watch(learner, feed.dataset if isinstance(feed, DatasetFeed) else None)
+        if not team.leads:
+            run_loop(learner, feed, watch, record=lambda _: None, save=lambda: None)
+            return dict(team.from_leader(dict))
+        with Workshop(output, learner, feed, checkpoint[0] if checkpoint else None, on_metrics) as workshop:
+            first_step, started = learner.step, time.perf_counter()
+            run_loop(learner, feed, watch, workshop.record, workshop.save)
             if not learner.step:
                 raise UsageError("online.episodes ended before the first update, so no model was saved")
             seconds = time.perf_counter() - started - watch.seconds
-            with drafting(output, ModelManifest, overwrite=True) as draft:
-                write_checkpoint(draft.folder, learner, feed.source, journal.entries)
-                # After the checkpoint, so that it leaves no mark on a resume.
-                if closing := watch.last_look():
-                    record(closing)
-                journal.save(draft.folder)
-                kept = learner.finish()
-                manifest = publish_model(
-                    draft, model, steps=kept, dataset_id=feed.source if dataset else None
-                )
-            workshop.remove()
-    return {
-        "steps": learner.step,
-        "steps_per_second": (learner.step - first_step) / seconds,
-        "kept_step": kept,
-        "algorithm": settings.algorithm,
-        "model_id": manifest.model_id,
-        "device": device.type,
-        "metrics": journal.latest(),
-    }
+            speed = {"steps": learner.step, "steps_per_second": (learner.step - first_step) / seconds}
+            place = {"device": device.type, "processes": team.size}
+            return dict(team.from_leader(lambda: speed | workshop.publish(watch) | place))
 
 
-def _learner(
-    feed: Feed, settings: TrainSettings, checkpoint: Checkpoint | None, device: torch.device
-) -> Learner:
+def _model(feed: Feed, settings: TrainSettings, checkpoint: Checkpoint | None) -> Model:
     if checkpoint:
-        progress, state = checkpoint
-        if progress.source != feed.source:
+        if checkpoint[0].source != feed.source:
             raise UsageError(
                 f"the checkpoint did not learn from {feed.description}. To build on it, set warm_start."
             )
-        learner = Learner(Model(progress.task, settings).to(device))
-        learner.restore(progress.step, state)
-        return learner
+        return Model(checkpoint[0].task, settings)
     if settings.warm_start:
-        return Learner(_warm_model(feed, settings, settings.warm_start).to(device))
+        return _warm_model(feed, settings, settings.warm_start)
     model = Model(feed.task().for_network(settings.network), settings)
     if isinstance(feed, DatasetFeed):
-        model.algorithm.survey(feed.dataset)
-    return Learner(model.to(device))
+        with closing(feed.one_pass(model, "train")) as batches:  # It costs nothing unless it is read.
+            model.algorithm.survey(batches)
+    return model
 
 
 def _warm_model(feed: Feed, settings: TrainSettings, place: str) -> Model:
@@ -247,18 +195,3 @@ def _warm_model(feed: Feed, settings: TrainSettings, place: str) -> Model:
         if (target := TARGET + name) in model.networks and target not in shared:
             model.networks[target].load_state_dict(model.networks[name].state_dict())
     return model
-
-
-@contextmanager
-def _workshop(output: Location, keep: bool) -> Iterator[Location]:
-    """If training fails before its first checkpoint, nothing of it stays."""
-    workshop, is_new = output / WORKSHOP, not output.exists()
-    if not keep:
-        workshop.remove()
-    try:
-        yield workshop
-    finally:
-        if not (workshop / CHECKPOINT).exists():
-            workshop.remove()
-            if is_new:
-                output.remove_if_empty()

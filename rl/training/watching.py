@@ -17,7 +17,7 @@ _SHORTEST_INTERVAL = 1_000
 
 
 class Watch:
-    """Without a dataset, or without a select split, it never looks."""
+    """Without a dataset, or without a select split, it never looks. In a team only the leader does."""
 
     def __init__(self, learner: Learner, dataset: Dataset | None) -> None:
         self._learner, settings = learner, learner.model.settings
@@ -25,22 +25,23 @@ class Watch:
         self._ranker: Callable[[Model], dict[str, float]] | None = None
         self._score = SCORE if learner.model.algorithm.is_policy else HELD_OUT_SCORE
         self._interval = self._first = settings.cpe_every or _SHORTEST_INTERVAL
-        if dataset and settings.cpe and dataset.manifest.splits["select"].rows:
-            self._ranker = (
-                Ranker(dataset, settings.gamma, settings.time_unit, settings.seed)
-                if learner.model.algorithm.is_policy
-                else partial(select_statistics, dataset)
-            )
-            epoch = math.ceil(
-                dataset.manifest.splits["train"].rows / settings.batch_size / settings.accumulate
-            )
+        self._is_on = bool(dataset and settings.cpe and dataset.manifest.splits["select"].rows)
+        if dataset and self._is_on:
+            if learner.team.leads:
+                self._ranker = (
+                    Ranker(dataset, settings.gamma, settings.time_unit, settings.seed)
+                    if learner.model.algorithm.is_policy
+                    else partial(select_statistics, dataset)
+                )
+            rows_at_once = settings.batch_size * settings.accumulate * learner.team.size
+            epoch = math.ceil(dataset.manifest.splits["train"].rows / rows_at_once)
             self._interval = settings.cpe_every or max(epoch, _SHORTEST_INTERVAL)
         else:  # A checkpoint's best would stand for ever against steps that nobody scores.
             learner.best = {}
 
     @property
     def is_due(self) -> bool:
-        return self._ranker is not None and self._learner.step % self._interval == 0
+        return self._is_on and self._learner.step % self._interval == 0
 
     def look(self) -> dict[str, float]:
         """Evaluate the weights that would be saved now. A failure ends the looking, not the training."""

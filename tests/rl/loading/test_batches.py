@@ -1,3 +1,4 @@
+import threading
 from contextlib import closing
 from itertools import islice
 
@@ -14,6 +15,7 @@ from timeloom.rl.loading.batches import ShuffledBatches
 from timeloom.rl.loading.bridge import read_row_groups
 from timeloom.rl.loading.decoding import Decoder
 from timeloom.rl.loading.parquet_files import ParquetFiles
+from timeloom.rl.loading.uploading import one_ahead
 
 ROW_BYTES = 36  # Of a decoded row with one feature and a discrete action.
 
@@ -134,3 +136,30 @@ def test_one_long_candidate_list_does_not_swell_a_pool_past_the_budget(make_data
     batches = take(folder, 40, batch_size=10, memory_bytes=3 * 200_000, finish=note)
     assert sorted(row_numbers(batches)) == list(range(400))
     assert max(sizes) <= 200_000
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize("memory", [1, 2**30])
+def test_processes_share_the_rows_of_uneven_row_groups(make_dataset, ranks, memory):
+    folder, options = numbered(make_dataset, [100, 10, 1]), {"memory_bytes": memory, "ranks": ranks}
+    seen = [row_numbers(take(folder, 111, batch_size=1, rank=rank, **options)) for rank in range(ranks)]
+    if (ranks, memory) == (2, 1):  # Sharded. Four processes are more than there are row groups.
+        assert [set(own) for own in seen] == [{*range(100), 110}, set(range(100, 110))]
+    else:
+        assert sorted(np.transpose(seen).ravel()[:111]) == list(range(111))
+
+
+def test_the_next_pool_is_prepared_while_this_one_is_in_use():
+    second_is_ready = threading.Event()
+
+    def prepare(number):
+        if number == 2:
+            second_is_ready.set()
+        return 12 // (3 - number)
+
+    with closing(one_ahead(iter([1, 2, 3]), prepare)) as pools:
+        assert next(pools) == 6
+        assert second_is_ready.wait(30)
+        assert next(pools) == 12
+        with pytest.raises(ZeroDivisionError):
+            next(pools)
