@@ -87,7 +87,7 @@ def make_dataset(tmp_path_factory):
         if actions.slates:
             ones = [[1.0] * (len(row) // len(actions.features)) for row in columns["candidates"]]
             unlogged = dict.fromkeys(get_args(SlateColumn), [[]] * rows)
-            columns = {"candidate_values": ones, **unlogged, **columns}
+            columns = {**unlogged, "candidate_values": ones, **columns}
         values = {
             **{f"next_{name}": column for name, column in columns.items()},
             **{"unit": episodes, "ds": [""] * rows, "action_probability": np.full(rows, np.nan)},
