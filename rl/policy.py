@@ -7,15 +7,23 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 
+from timeloom.pipeline.collection.environments import blaming
+from timeloom.pipeline.collection.slate_policies import Draw
+from timeloom.pipeline.collection.slate_simulator import Drawn, Offer
+from timeloom.pipeline.dataset import NO_ACTION
 from timeloom.pipeline.errors import DataError, UsageError, listing
+from timeloom.pipeline.progress import log
 from timeloom.pipeline.schema import Environment
 from timeloom.pipeline.settings import parse_settings
 from timeloom.pipeline.storage import PathLike
 from timeloom.rl.model import Model, check_exploration
 from timeloom.rl.model_files import SavedModel, load_model
 from timeloom.rl.settings import PolicySettings
+from timeloom.rl.slates.deciding import choose_slates, slate_probabilities
 
 Decide = Callable[[NDArray[np.float32], NDArray[np.bool_] | None], NDArray[np.float64]]
+
+_LONGEST_SLATE = 10_000
 
 
 class Policy:
@@ -29,6 +37,7 @@ class Policy:
         self.noise = saved.model.settings.policy.noise
         self.feature_names = [feature.name for feature in saved.manifest.features if not feature.is_list]
         self.action_names = list(actions.names) or [feature.name for feature in actions.features]
+        self._has_warned = False
 
     def __call__(
         self, features: ArrayLike, allowed: ArrayLike | None = None, candidates: ArrayLike | None = None
@@ -38,24 +47,100 @@ class Policy:
         `features` is [rows, `feature_names`], NaN where missing. `allowed` is [rows, actions]. A parametric
         policy takes `candidates`, [rows, candidates, `action_names`], and gives each its probability.
         """
-        state = _checked("features", features, np.float32, (None, len(self.feature_names)))
+        if self._model.task.actions.slates:
+            raise UsageError("this policy chooses slates: call its `slates` or `slate_probability`")
+        state = checked_array("features", features, np.float32, (None, len(self.feature_names)))
         if (self._model.task.actions.kind == "parametric") != (candidates is not None):
             raise UsageError("a parametric policy needs candidates, and no other takes them")
         vectors = mask = None
         if candidates is not None:
-            vectors = _checked(
+            vectors = checked_array(
                 "candidates", candidates, np.float32, (len(state), None, len(self.action_names))
             )
         if allowed is not None:
             choices = len(self.action_names) if vectors is None else vectors.shape[1]
-            mask = _checked("allowed", allowed, np.bool_, (len(state), choices))
-            if len(empty := np.flatnonzero(~mask.any(axis=1))):
-                raise DataError(f"no action is allowed in row {listing(empty)}")
+            mask = _mask(allowed, (len(state), choices))
         return decide(self._model, state, mask, vectors)
+
+    def slates(
+        self,
+        features: ArrayLike,
+        candidates: ArrayLike,
+        allowed: ArrayLike | None = None,
+        values: ArrayLike | None = None,
+        *,
+        size: int | None = None,
+        seed: int | np.random.Generator | None = None,
+    ) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+        """A slate for each row, as [rows, size] positions among the candidates, and its probability.
+
+        `candidates` is [rows, candidates, `action_names`]; `allowed` and `values` are [rows, candidates].
+        `size` is by default the longest in training. A row that runs out of candidates ends in -1.
+        """
+        offer, trained = self._offer(features, candidates, allowed, values), self._model.task.actions.slates
+        assert trained is not None
+        size = trained.size if size is None else size
+        if isinstance(size, bool) or not isinstance(size, int | np.integer) or not 0 < size <= _LONGEST_SLATE:
+            raise UsageError(f"size must be a whole number from 1 to {_LONGEST_SLATE:,} (got {size!r})")
+        with blaming("seed must be a whole number from 0, or a NumPy Generator", UsageError):
+            uniform = np.random.default_rng(seed).random((len(offer.features), size))
+        drawn = choose_slates(self._model, offer, uniform)
+        return drawn.slates, drawn.probabilities
+
+    def slate_probability(
+        self,
+        slates: ArrayLike,
+        features: ArrayLike,
+        candidates: ArrayLike,
+        allowed: ArrayLike | None = None,
+        values: ArrayLike | None = None,
+    ) -> NDArray[np.float64]:
+        """Of these ordered slates, which are laid out as `slates` gives them. 0 if an item is not allowed."""
+        offer = self._offer(features, candidates, allowed, values)
+        return slate_probabilities(self._model, offer, _slates(slates, *offer.allowed.shape))
 
     def for_environment(self, environment: Environment) -> Decide:
         """This policy on an environment's features and actions, or an error if it does not fit them."""
         return environment_policy(self._model, environment)
+
+    def for_slate_environment(self, environment: Environment, item_width: int, epsilon: float) -> Draw:
+        """As `for_environment`, with a further chance `epsilon` that a position is uniformly random."""
+        actions = self._model.task.actions
+        if not actions.slates:
+            raise _misfit(environment, f"its actions are {actions.kind}, and this takes slates")
+        columns, items = _state_columns(self._model, environment), [each.id for each in actions.features]
+        if sorted(items) != list(range(item_width)):
+            ours = f"its candidates have the features {listing(self.action_names)}"
+            raise _misfit(environment, f"{ours}, and these have 0 to {item_width - 1}")
+
+        def draw(offer: Offer, uniform: NDArray[np.float64]) -> Drawn:
+            ours = offer._replace(
+                features=offer.features[:, columns], candidates=offer.candidates[..., items]
+            )
+            return choose_slates(self._model, ours, uniform, epsilon)
+
+        return draw
+
+    def _offer(
+        self, features: ArrayLike, candidates: ArrayLike, allowed: ArrayLike | None, values: ArrayLike | None
+    ) -> Offer:
+        if not self._model.task.actions.slates:
+            raise UsageError(
+                f"this policy chooses {self._model.task.actions.kind} actions, not slates: call it"
+            )
+        state = checked_array("features", features, np.float32, (None, len(self.feature_names)))
+        items = checked_array(
+            "candidates", candidates, np.float32, (len(state), None, len(self.action_names))
+        )
+        shape = len(state), items.shape[1]
+        mask = _mask(np.ones(shape) if allowed is None else allowed, shape)
+        if values is None and getattr(self._model.algorithm, "takes_values", False) and not self._has_warned:
+            self._has_warned = True
+            log.warning("This model learned with candidate_values. Without `values`, all are taken as 1.")
+        numbers = checked_array("values", np.ones(shape) if values is None else values, np.float64, shape)
+        if len(wrong := np.flatnonzero((mask & ~np.isfinite(numbers)).any(axis=1))):
+            raise DataError(f"values are NaN or infinite in row {listing(wrong)}")
+        return Offer(state, np.where(np.isfinite(items), items, 0), mask, numbers)
 
 
 def load_policy(model: PathLike, **exploration: Any) -> Policy:
@@ -90,12 +175,9 @@ def decide(
 def environment_policy(model: Model, environment: Environment) -> Decide:
     """State keys, action names and action keys are positions in the environment's vectors."""
     task = model.task
-    width = int(np.prod(environment.observation_shape))
-    columns = [feature.id for feature in task.features]
-    trained_on = int(np.prod(task.environment.observation_shape)) if task.environment else len(columns)
-    if trained_on != width or not set(columns) <= set(range(width)):
-        names = listing(feature.name for feature in task.features)
-        raise _misfit(environment, f"it takes the features {names}, and this has features 0 to {width - 1}")
+    if task.actions.slates:
+        raise _misfit(environment, "it chooses slates, and this takes none")
+    columns = _state_columns(model, environment)
     count = environment.action_count or len(environment.action_low)
     labels = list(task.actions.names) or [str(feature.id) for feature in task.actions.features]
     if (task.actions.kind == "continuous") != (environment.action_count is None):
@@ -114,11 +196,43 @@ def environment_policy(model: Model, environment: Environment) -> Decide:
     return act
 
 
+def _state_columns(model: Model, environment: Environment) -> list[int]:
+    task, width = model.task, int(np.prod(environment.observation_shape))
+    columns = [feature.id for feature in task.features]
+    trained_on = int(np.prod(task.environment.observation_shape)) if task.environment else len(columns)
+    if trained_on != width or not set(columns) <= set(range(width)):
+        names = listing(feature.name for feature in task.features)
+        raise _misfit(environment, f"it takes the features {names}, and this has features 0 to {width - 1}")
+    return columns
+
+
 def _misfit(environment: Environment, reason: str) -> DataError:
     return DataError(f"the model does not fit {environment.id}: {reason}")
 
 
-def _checked(name: str, values: ArrayLike, kind: type, shape: tuple[int | None, ...]) -> NDArray[Any]:
+def _mask(allowed: ArrayLike, shape: tuple[int, int]) -> NDArray[np.bool_]:
+    mask = checked_array("allowed", allowed, np.bool_, shape)
+    if len(empty := np.flatnonzero(~mask.any(axis=1))):
+        raise DataError(f"no action is allowed in row {listing(empty)}")
+    return mask
+
+
+def _slates(given: ArrayLike, rows: int, count: int) -> NDArray[np.int64]:
+    slates = checked_array("slates", given, np.float64, (rows, None))
+    inside, ordered = slates != NO_ACTION, np.sort(slates, axis=1)
+    problems = {
+        f"points past its {count} candidates": ~np.isin(slates, np.arange(NO_ACTION, count)),
+        "is empty": ~inside.any(axis=1, keepdims=True),
+        "goes on after a -1": inside[:, 1:] & ~inside[:, :-1],
+        "repeats an item": (ordered[:, 1:] == ordered[:, :-1]) & (ordered[:, 1:] != NO_ACTION),
+    }
+    for problem, places in problems.items():
+        if len(wrong := np.flatnonzero(places.any(axis=1))):
+            raise DataError(f"the slate {problem} in row {listing(wrong)}")
+    return slates.astype(np.int64)
+
+
+def checked_array(name: str, values: ArrayLike, kind: type, shape: tuple[int | None, ...]) -> NDArray[Any]:
     try:
         array: NDArray[Any] = np.asarray(values, dtype=kind)
     except (TypeError, ValueError) as error:
@@ -127,5 +241,5 @@ def _checked(name: str, values: ArrayLike, kind: type, shape: tuple[int | None, 
         want not in (None, got) for want, got in zip(shape, array.shape, strict=True)
     ):
         wanted = ", ".join("any" if size is None else str(size) for size in shape)
-        raise UsageError(f"{name} has the shape {array.shape}, and this policy takes ({wanted})")
+        raise UsageError(f"{name} has the shape {array.shape}, and this model takes ({wanted})")
     return array

@@ -13,7 +13,7 @@ from timeloom.pipeline.errors import DataError, UsageError, did_you_mean, listin
 from timeloom.pipeline.features.feature import Feature
 from timeloom.pipeline.storage import PathLike
 from timeloom.rl.model_files import load_model
-from timeloom.rl.policy import _checked
+from timeloom.rl.policy import checked_array
 from timeloom.rl.task import Task
 
 _ROWS_AT_ONCE = 8192
@@ -38,17 +38,17 @@ class RewardModel:
         Slates are lists of positions in `candidates`, [rows, candidates, `action_names`], and may end in -1.
         """
         model, width = self._model, len(self.action_names)
-        state = _checked("features", features, np.float32, (None, len(self.feature_names)))
+        state = checked_array("features", features, np.float32, (None, len(self.feature_names)))
         slates, columns = model.task.actions.slates, list[NDArray[Any]]()
         if (slates is None) != (candidates is None):
             raise UsageError("a reward model of slates needs candidates, and no other takes them")
         if slates and candidates is not None:
-            items = _checked("candidates", candidates, np.float32, (len(state), None, width))
+            items = checked_array("candidates", candidates, np.float32, (len(state), None, width))
             columns = [_slates(actions, len(state), items.shape[1], slates.size), np.nan_to_num(items)]
         elif model.task.actions.names:
             columns = [_places(actions, len(state), self.action_names)]
         else:
-            columns = [np.nan_to_num(_checked("actions", actions, np.float32, (len(state), width)))]
+            columns = [np.nan_to_num(checked_array("actions", actions, np.float32, (len(state), width)))]
         state = np.pad(state, ((0, 0), (0, model.states.raw_width - state.shape[1])), constant_values=np.nan)
         rewards = np.empty(len(state))
         for start in range(0, len(state), _ROWS_AT_ONCE):
@@ -113,7 +113,7 @@ def _difference(what: str, ours: Sequence[Feature], theirs: Sequence[Feature]) -
 
 
 def _places(actions: ArrayLike, rows: int, names: list[str]) -> NDArray[np.int64]:
-    given = _checked("actions", actions, object, (rows,))
+    given = checked_array("actions", actions, object, (rows,))
     known = {**{place: place for place in range(len(names))}, **{name: at for at, name in enumerate(names)}}
     places = np.array([known.get(each, -1) if np.isscalar(each) else -1 for each in given], np.int64)
     if len(unknown := np.flatnonzero(places < 0)):
@@ -128,7 +128,7 @@ def _slates(actions: Any, rows: int, candidates: int, size: int) -> NDArray[np.i
     if isinstance(actions, list | tuple) and all(isinstance(row, Sequence | np.ndarray) for row in actions):
         longest = max(map(len, actions), default=0)
         actions = [[*row, *[NO_ACTION] * (longest - len(row))] for row in actions] or np.empty((0, 1))
-    slates = _checked("actions", actions, np.float64, (rows, None))
+    slates = checked_array("actions", actions, np.float64, (rows, None))
     shown, ordered = slates != NO_ACTION, np.sort(slates)
     problems = {
         "is empty": ~shown.any(1),

@@ -1,18 +1,20 @@
 """`collect`: a timeline from any Gym environment, in memory or as Parquet."""
 
 import json
-from typing import Any, Literal, get_args, overload
+from typing import Any, Literal, cast, get_args, overload
 
 import numpy as np
 import pyarrow as pa
 
 from timeloom.pipeline.artifacts import check_output, content_id
-from timeloom.pipeline.collection.environments import EnvLike
+from timeloom.pipeline.collection.environments import EnvLike, find_recipe
 from timeloom.pipeline.collection.policies import Policy, policy_name
 from timeloom.pipeline.collection.recording import checked_rows, recording
 from timeloom.pipeline.collection.settings import CollectSettings
+from timeloom.pipeline.collection.slate_policies import SlatePolicy
+from timeloom.pipeline.collection.slate_timelines import slate_timeline
 from timeloom.pipeline.collection.timelines import TimelineFormat
-from timeloom.pipeline.collection.writing import write_timeline
+from timeloom.pipeline.collection.writing import write_slate_timeline, write_timeline
 from timeloom.pipeline.errors import UsageError, did_you_mean
 from timeloom.pipeline.schema import TimelineManifest
 from timeloom.pipeline.settings import parse_settings
@@ -27,7 +29,7 @@ def collect(
     rows: int,
     output: None = None,
     *,
-    policy: Policy | None = None,
+    policy: Policy | SlatePolicy | None = None,
     to: TableKind = "arrow",
     spark: Any = None,
     **settings: Any,
@@ -38,7 +40,7 @@ def collect(
     rows: int,
     output: PathLike,
     *,
-    policy: Policy | None = None,
+    policy: Policy | SlatePolicy | None = None,
     overwrite: bool = False,
     **settings: Any,
 ) -> dict[str, Any]: ...
@@ -47,7 +49,7 @@ def collect(
     rows: int,
     output: PathLike | None = None,
     *,
-    policy: Policy | None = None,
+    policy: Policy | SlatePolicy | None = None,
     overwrite: bool = False,
     to: TableKind = "arrow",
     spark: Any = None,
@@ -70,19 +72,26 @@ def collect(
     config = _config(chosen, policy)
     # The date is part of the seed: otherwise two days would be the same episodes, counted twice.
     seed = [chosen.seed, int(content_id(chosen.ds), 16)]
-    with recording(env, rows, policy, chosen, seed) as (simulator, parts):
-        played = {
-            key: value for key, value in config.items() if key not in ("domain", "multi_steps", "shuffle")
-        }
-        form = TimelineFormat(
-            simulator.environment, chosen, content_id(simulator.environment.id, played)[:12]
-        )
+    recipe = find_recipe(env, chosen.env_args)
+    played = {key: value for key, value in config.items() if key not in ("domain", "multi_steps", "shuffle")}
+    id_prefix = content_id(recipe.name, played)[:12]
+    if recipe.takes_slates():
+        with slate_timeline(recipe, rows, policy, chosen, seed, id_prefix) as (environment, tables):
+            if output is not None:
+                return write_slate_timeline(output, overwrite, environment, tables, config)
+            return _as_kind(pa.concat_tables(tables), to, spark)
+    with recording(recipe, rows, cast(Policy | None, policy), chosen, seed) as (simulator, parts):
+        form = TimelineFormat(simulator.environment, chosen, id_prefix)
         if chosen.shuffle:
             random = np.random.default_rng([*seed, 1])
             parts = ((buffer, random.permutation(slots)) for buffer, slots in parts)
         if output is not None:
             return write_timeline(output, overwrite, form, parts, config)
         table = pa.concat_tables(table for buffer, slots in parts for table in form.tables(buffer, slots))
+    return _as_kind(table, to, spark)
+
+
+def _as_kind(table: pa.Table, to: TableKind, spark: Any) -> Any:
     if to == "spark" or spark is not None:
         from timeloom.pipeline.spark.tables import to_spark
 
@@ -90,7 +99,7 @@ def collect(
     return table.to_pandas(maps_as_pydicts="strict") if to == "pandas" else table
 
 
-def _config(settings: CollectSettings, policy: Policy | None) -> dict[str, Any]:
+def _config(settings: CollectSettings, policy: Any) -> dict[str, Any]:
     """What the manifest records. An environment argument that is not JSON stands as its type's name."""
     config = settings.model_dump(exclude={"env_args"}) | {"policy": policy_name(policy)}
     if model_id := getattr(policy, "model_id", None):

@@ -4,13 +4,14 @@ import importlib
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import gymnasium
+from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from timeloom.pipeline.collection.legacy import LegacyEnv, is_kind, layers
@@ -38,8 +39,28 @@ class Recipe:
     """Builds the native vector form from `num_envs` and `max_episode_steps`."""
     is_borrowed: bool = False
     """The caller's own instance: there is only one, and it stays open."""
+    _waiting: list[Env] = field(default_factory=list, compare=False)
+    """Built to be looked at, and the next that `build` gives."""
 
-    def build(self) -> Env:
+    def takes_slates(self) -> bool:
+        self._waiting.append(self._next())
+        return _takes_slates(self._waiting[-1])
+
+    def build(self, slates: bool = False) -> Env:
+        """A slate environment is refused, unless the caller can play one."""
+        env = self._next()
+        if _takes_slates(env) and not slates:
+            if not self.is_borrowed:
+                env.close()
+            raise UsageError(
+                f"{self.name} takes slates, which only collect and rollout can play. "
+                "To learn in it, collect a timeline, prepare that, and train with --data."
+            )
+        return env
+
+    def _next(self) -> Env:
+        if self._waiting:
+            return self._waiting.pop()
         with blaming(f"cannot build {self.name}", UsageError):
             env = self.factory()
         if isinstance(env, gymnasium.Env):
@@ -63,6 +84,8 @@ def blaming(culprit: str, kind: type[TimeloomError]) -> Iterator[None]:
 
 
 def find_recipe(env: EnvLike, arguments: Mapping[str, Any]) -> Recipe:
+    if isinstance(env, Recipe):
+        return env
     if isinstance(env, str):
         return _named(env, arguments)
     if isinstance(env, EnvSpec):
@@ -80,9 +103,15 @@ def find_recipe(env: EnvLike, arguments: Mapping[str, Any]) -> Recipe:
 def built_in_limit(env: Env) -> int | None:
     """The time limit that a built environment enforces itself, where it shows one."""
     limits = [layer._max_episode_steps for layer in layers(env) if is_kind(layer, "TimeLimit")]
-    if is_kind(env.unwrapped, "MiniGridEnv"):
+    if is_kind(env.unwrapped, "MiniGridEnv") or is_kind(env.unwrapped, "WorldModel"):
         limits.append(env.get_wrapper_attr("max_steps"))
     return min((limit for limit in limits if isinstance(limit, int) and limit > 0), default=None)
+
+
+def _takes_slates(env: Env) -> bool:
+    seen = getattr(env, "observation_space", None)
+    has_candidates = isinstance(seen, spaces.Dict) and "candidates" in seen.spaces
+    return has_candidates and isinstance(getattr(env, "action_space", None), spaces.MultiDiscrete)
 
 
 def _is_environment(env: Any) -> bool:

@@ -1,24 +1,29 @@
 """The true value of a policy, by playing it."""
 
 import math
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from timeloom.pipeline.collection.environments import EnvLike
+from timeloom.pipeline.collection.environments import EnvLike, Recipe, find_recipe
 from timeloom.pipeline.collection.playing import play
 from timeloom.pipeline.collection.policies import Policy, make_actor
 from timeloom.pipeline.collection.settings import RolloutSettings
-from timeloom.pipeline.collection.simulator import Simulator
+from timeloom.pipeline.collection.simulator import Rows, Simulator
+from timeloom.pipeline.collection.slate_policies import SlatePolicy, slate_actor
+from timeloom.pipeline.collection.slate_simulator import SlateSimulator
 from timeloom.pipeline.progress import log, progress
+from timeloom.pipeline.schema import Environment
 from timeloom.pipeline.settings import parse_settings
 
 ENDLESS_LIMIT = 10_000
 """Where episodes are stopped if neither the environment nor the caller sets a limit."""
 
 
-def rollout(env: EnvLike, policy: Policy | None, **settings: Any) -> dict[str, Any]:
+def rollout(env: EnvLike, policy: Policy | SlatePolicy | None, **settings: Any) -> dict[str, Any]:
     """Average the returns of `policy`, or of random play if it is None. See `RolloutSettings`.
 
     `stderr` is the standard error of `mean_return`, and `discounted_stderr` that of `mean_discounted_return`.
@@ -28,37 +33,29 @@ def rollout(env: EnvLike, policy: Policy | None, **settings: Any) -> dict[str, A
     steps = None if chosen.horizon is None else max(1, math.ceil(round(chosen.horizon * unit, 9)))
     returns, discounted, lengths = np.zeros((3, episodes))
     truncated = np.zeros(episodes, bool)
+    recipe = find_recipe(env, chosen.env_args)
+    playing = _playing_slates if recipe.takes_slates() else _playing
     with (
-        Simulator(
-            env,
-            chosen.copies or min(math.ceil(episodes / 4), 64),
-            native_copies=min(episodes, chosen.copies or 1024),
-            seed=chosen.seed,
-            time_limit=steps,
-            endless_limit=ENDLESS_LIMIT,
-            env_args=chosen.env_args,
-        ) as simulator,
-        progress(f"Playing {simulator.environment.id}", episodes) as advance,
+        playing(recipe, policy, chosen, steps) as (environment, played),
+        progress(f"Playing {environment.id}", episodes) as advance,
     ):
-        actor = make_actor(policy, simulator.environment, np.random.default_rng(chosen.seed))
-        for rows in play(simulator, actor, episodes):
+        for rows in played:
             episode, step = rows["mdp_id"], rows["sequence_number"]
             returns[episode] += rows["reward"]
             discounted[episode] += rows["reward"] * chosen.gamma ** (step / unit)
-            lengths[episode] = step  # The closing row's is the last to be written.
+            ended = rows["terminal"] | rows["truncated"]
+            lengths[episode[ended]] = step[ended] + 1
             truncated[episode] |= rows["truncated"]
-            advance(int(np.count_nonzero(rows["closing"])))
+            advance(int(np.count_nonzero(ended)))
 
-    limit = simulator.environment.time_limit
+    limit = environment.time_limit
     if limit is None and (stopped := np.count_nonzero(truncated & (lengths == ENDLESS_LIMIT))):
         limit = ENDLESS_LIMIT
         log.warning(
             "%d episodes were stopped after %d steps. Choose the limit with --horizon.", stopped, limit
         )
     if steps and limit and limit < steps:
-        log.warning(
-            "%s ends its episodes after %d steps, before the horizon", simulator.environment.id, limit
-        )
+        log.warning("%s ends its episodes after %d steps, before the horizon", environment.id, limit)
     own_horizon = limit / chosen.time_unit if limit and chosen.time_unit else limit
     return {
         "mean_return": float(returns.mean()),
@@ -72,6 +69,40 @@ def rollout(env: EnvLike, policy: Policy | None, **settings: Any) -> dict[str, A
         "horizon": chosen.horizon if limit == steps else own_horizon,
         "time_unit": chosen.time_unit,
     }
+
+
+@contextmanager
+def _playing(
+    recipe: Recipe, policy: Any, chosen: RolloutSettings, steps: int | None
+) -> Iterator[tuple[Environment, Iterator[Rows]]]:
+    with Simulator(
+        recipe,
+        _copies(chosen),
+        native_copies=min(chosen.episodes, chosen.copies or 1024),
+        seed=chosen.seed,
+        time_limit=steps,
+        endless_limit=ENDLESS_LIMIT,
+    ) as simulator:
+        actor = make_actor(policy, simulator.environment, np.random.default_rng(chosen.seed))
+        yield simulator.environment, play(simulator, actor, chosen.episodes)
+
+
+@contextmanager
+def _playing_slates(
+    recipe: Recipe, policy: Any, chosen: RolloutSettings, steps: int | None
+) -> Iterator[tuple[Environment, Iterator[Rows]]]:
+    with closing(SlateSimulator(recipe, chosen.seed, steps, ENDLESS_LIMIT)) as simulator:
+        act = slate_actor(policy, simulator, np.random.default_rng(chosen.seed))
+
+        def rounds() -> Iterator[Rows]:
+            while left := chosen.episodes - simulator.started:
+                yield from simulator.play(act, min(left, _copies(chosen)))
+
+        yield simulator.environment, rounds()
+
+
+def _copies(chosen: RolloutSettings) -> int:
+    return chosen.copies or min(math.ceil(chosen.episodes / 4), 64)
 
 
 def _standard_error(values: NDArray[np.float64]) -> float | None:

@@ -42,13 +42,14 @@ class SlateQ(SlateAlgorithm[SlateQSettings]):
     def __init__(self, task: Task, settings: SlateQSettings) -> None:
         super().__init__(task, settings)
         self.require("position_rewards", "slateq")
-        has_values = "candidate_values" in self.slates.columns
-        self.is_single = has_values if settings.single_selection is None else settings.single_selection
+        self.takes_values = "candidate_values" in self.slates.columns
+        self.is_single = self.takes_values if settings.single_selection is None else settings.single_selection
         self.needs_next_action = not settings.maxq
         self.q = Network(task, settings.network, 2, with_action=True)
         self.target_q = frozen_copy(self.q)
 
     def scorer(self, state: Tensor, allowed: Tensor, candidates: Tensor, values: Tensor) -> Scorer:
+        values = values if self.takes_values else allowed.float()
         scores = self._scores(item_values(self.q, state, candidates), values, allowed)
         return lambda prefix: scores
 
@@ -74,7 +75,8 @@ class SlateQ(SlateAlgorithm[SlateQSettings]):
         assert batch.next_candidates is not None
         assert batch.next_candidate_values is not None
         assert batch.next_allowed is not None
-        slates, values, allowed = batch.next_action, batch.next_candidate_values, batch.next_allowed
+        slates, allowed = batch.next_action, batch.next_allowed
+        values = batch.next_candidate_values if self.takes_values else allowed.float()
         size, next_size = ((each != NO_ACTION).sum(1) for each in (batch.action, slates))
         if self.settings.maxq:  # A slate's length is not the policy's choice.
             lengths = next_size.where(next_size > 0, size)

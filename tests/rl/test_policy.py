@@ -42,7 +42,7 @@ def test_another_exploration_is_another_policy(model):
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
-        (([[1, 2]],), UsageError, r"shape \(1, 2\), and this policy takes \(any, 3\)"),
+        (([[1, 2]],), UsageError, r"shape \(1, 2\), and this model takes \(any, 3\)"),
         (([["a", "b", "c"]],), UsageError, "array of numbers"),
         (([[1, 2, 3]], [[False] * 3]), DataError, "no action is allowed in row 0"),
     ],
