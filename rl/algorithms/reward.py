@@ -1,27 +1,23 @@
 """The reward network: regress a step's reward on its state and action."""
 
 import math
-from contextlib import closing
+from collections.abc import Iterable
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from timeloom.pipeline.dataset import NO_ACTION, Dataset
+from timeloom.pipeline.dataset import NO_ACTION
 from timeloom.pipeline.errors import UsageError
 from timeloom.rl.algorithms.algorithm import Algorithm, Losses
 from timeloom.rl.algorithms.reward_losses import RewardLossSettings, reward_loss, within_threshold
 from timeloom.rl.batch import Batch
 from timeloom.rl.choices import pick
-from timeloom.rl.loading.bridge import read_row_groups
-from timeloom.rl.loading.decoding import vector
-from timeloom.rl.loading.parquet_files import ParquetFiles
 from timeloom.rl.networks.network import Network, q_network
 from timeloom.rl.networks.slate_reward import SlateReward
 from timeloom.rl.task import Task
 
 _RAREST = 1e-6
-_SURVEYED = 10**6
+_SURVEYED = 100_000
 
 
 class RewardSettings(RewardLossSettings):
@@ -83,10 +79,10 @@ class Reward(Algorithm[RewardSettings]):
     def keeps(self, raw: Batch) -> Tensor | None:
         return within_threshold(raw.reward, self.settings)
 
-    def survey(self, dataset: Dataset) -> None:
+    def survey(self, batches: Iterable[Batch]) -> None:
         settings, mean, spread = self.settings, self.task.reward.mean, self.task.reward.stddev
         if settings.ignore_above is not None:
-            mean, spread = _moments_up_to(settings.ignore_above, dataset)
+            mean, spread = _moments_up_to(settings.ignore_above, batches)
         if settings.network.last_activation != "linear":  # Its range is meant in the reward's own units.
             mean, spread = 0.0, 1.0
         elif settings.loss == "bce":
@@ -102,14 +98,14 @@ class Reward(Algorithm[RewardSettings]):
         return {"reward": loss, "mse": errors.square().mean(), "mae": errors.abs().mean()}
 
 
-def _moments_up_to(threshold: float, dataset: Dataset) -> tuple[float, float]:
+def _moments_up_to(threshold: float, batches: Iterable[Batch]) -> tuple[float, float]:
     """The mean and the deviation of the training rewards that are kept, from the first so many."""
-    kept = np.empty(0)
-    rewards = read_row_groups(
-        ParquetFiles(dataset, "train"), ["reward"], lambda rows, _: vector(rows, "reward")
-    )
-    with closing(rewards):
-        for reward in rewards:
-            if len(kept := np.append(kept, reward[reward <= threshold])) >= _SURVEYED:
-                break
-    return (float(kept.mean()), float(kept.std())) if len(kept) else (0.0, 0.0)
+    parts, count = list[Tensor](), 0
+    for batch in batches:
+        parts.append(batch.reward[batch.reward <= threshold])
+        if (count := count + len(parts[-1])) >= _SURVEYED:
+            break
+    if not count:
+        return 0.0, 0.0
+    kept = torch.cat(parts).double()
+    return float(kept.mean()), float(kept.std(correction=0))
