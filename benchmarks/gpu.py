@@ -24,6 +24,7 @@ from timeloom.pipeline.features.feature import Feature
 from timeloom.rl import train
 
 ROWS, FEATURES, ACTIONS = 200_000, 32, 4
+TARGET = 5
 CASES = [("dqn", "discrete"), ("cql", "discrete"), ("sac", "continuous"), ("iql", "continuous")]
 
 
@@ -54,7 +55,7 @@ def write_noise(folder: Path, kind: str) -> None:
         )
 
 
-def steps_per_second(data: Path, model: Path, algorithm: str, graphs: bool) -> float:
+def steps_per_second(data: Path, model: Path, algorithm: str, graphs: bool, bf16: bool = False) -> float:
     """The median of three stretches, after one that takes the start-up."""
     stretch, times = 1_000 if graphs else 200, []
     settings = {"batch_size": 1024, "network": {"hidden": [256, 256]}, "checkpoint_every": 10**6}
@@ -63,6 +64,7 @@ def steps_per_second(data: Path, model: Path, algorithm: str, graphs: bool) -> f
         data,
         model,
         overwrite=True,
+        bf16=bf16,
         log_every=stretch,
         on_metrics=lambda m: times.append(m["time"]),
         **settings,
@@ -73,16 +75,23 @@ def steps_per_second(data: Path, model: Path, algorithm: str, graphs: bool) -> f
 def main() -> None:
     if not torch.cuda.is_available():
         sys.exit("There is no CUDA device.")
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}: steps a second, plain and as a graph")
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}: steps a second: plain, graph, bf16")
+    gains = []
     with tempfile.TemporaryDirectory() as scratch:
         for kind in ("discrete", "continuous"):
             write_noise(Path(scratch, kind), kind)
         for algorithm, kind in CASES:
-            plain, graphed = (
-                steps_per_second(Path(scratch, kind), Path(scratch, "model"), algorithm, g)
-                for g in (False, True)
+            plain, graphed, halved = (
+                steps_per_second(Path(scratch, kind), Path(scratch, "model"), algorithm, *way)
+                for way in ((False, False), (True, False), (True, True))
             )
-            print(f"{algorithm:4} {plain:7,.0f} {graphed:7,.0f}  {graphed / plain:.1f} times", flush=True)
+            gains.append(graphed / plain)
+            print(
+                f"{algorithm:4} {plain:7,.0f} {graphed:7,.0f} {halved:7,.0f}  {gains[-1]:.1f} times",
+                flush=True,
+            )
+    if min(gains) < TARGET:
+        sys.exit(f"A graph is less than {TARGET} times as fast.")
 
 
 if __name__ == "__main__":

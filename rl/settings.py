@@ -105,7 +105,7 @@ class TrainSettings(Settings):
     steps: PositiveInt = 10_000
     """Updates in all."""
     batch_size: Annotated[int, Field(gt=0, le=2**22)] = 256
-    """Rows in each batch."""
+    """Rows in each batch, of each process."""
     accumulate: PositiveInt = 1
     """Batches whose gradients are averaged into one update."""
     learning_rate: PositiveFloat = 1e-3
@@ -144,6 +144,8 @@ class TrainSettings(Settings):
     """`auto`, `cpu`, `cuda` or `cuda:N`."""
     cuda_graphs: bool = True
     """On a GPU, replay each update as one CUDA graph. Not with a scheduler or your own module."""
+    bf16: bool = False
+    """While training, multiply in bfloat16 between hidden layers of 64 units or more."""
     threads: PositiveInt | None = None
     """CPU threads. By default one for small networks, where more only wait on each other."""
     reader_threads: PositiveInt = 2
@@ -155,7 +157,7 @@ class TrainSettings(Settings):
     checkpoint_every: PositiveInt = 1_000
     """Updates between checkpoints."""
     cpe: bool = True
-    """From a dataset: evaluate the policy on the select split as it trains, into the metrics."""
+    """From a dataset: evaluate the model on the select split as it trains, into the metrics."""
     cpe_every: PositiveInt | None = None
     """Updates between those evaluations. By default an epoch, and at least 1,000."""
     keep: Literal["last", "best"] = "last"
@@ -174,6 +176,7 @@ RESUMABLE = frozenset(
         "steps",
         "device",
         "cuda_graphs",
+        "bf16",
         "threads",
         "reader_threads",
         "log_every",

@@ -14,6 +14,7 @@ from timeloom.rl.model import Model
 from timeloom.rl.networks.network import Network
 from timeloom.rl.training.graphs import Graphed
 from timeloom.rl.training.optimizers import Descent
+from timeloom.rl.training.precision import in_bfloat16, wide_layers
 from timeloom.rl.training.team import ALONE, Team
 
 TARGET = "target_"
@@ -49,6 +50,7 @@ class Learner:
             if tensor.dtype == torch.float32 and not (tensor.requires_grad or name.startswith(TARGET))
         ]
         """Such as running means. A team takes its leader's."""
+        self._halved = wide_layers(networks) if settings.bf16 else []
         self.best: dict[str, Tensor] = {}
         """The best checkpoint so far: its `score`, its `step` and its weights."""
         self._totals: dict[str, Tensor] = {}
@@ -153,7 +155,8 @@ class Learner:
         for descent in self._descents.values():  # Here, so that a failed capture leaves no gradient behind.
             descent.clear()
         for batch in batches:
-            losses = self.model.losses(batch, delayed)
+            with in_bfloat16(self._halved):
+                losses = self.model.losses(batch, delayed)
             for name, loss in losses.items():
                 if name not in self._totals:
                     self._totals[name] = torch.zeros_like(loss)

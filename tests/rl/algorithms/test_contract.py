@@ -1,11 +1,19 @@
 """What every algorithm must do that learns to choose one action."""
 
+from contextlib import closing
+
 import numpy as np
 import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from timeloom.pipeline import UsageError
+from timeloom.pipeline.dataset import Dataset
 from timeloom.rl import load_policy, train, train_online
-from timeloom.rl.algorithms.registry import ALGORITHMS, algorithm_class
+from timeloom.rl.algorithms.registry import ALGORITHMS, algorithm_class, resolve_settings
+from timeloom.rl.model import Model
+from timeloom.rl.training.learner import Learner
+from timeloom.rl.training.offline import DatasetFeed
 
 EACH = [
     (name, kind)
@@ -54,6 +62,29 @@ def test_stays_within_what_is_allowed(name, kind, random_logs, tmp_path):
         probabilities = decisions(tmp_path, kind, allowed, **exploration)
         assert (probabilities[~allowed] == 0).all()
         np.testing.assert_allclose(probabilities.sum(axis=1), 1)
+
+
+@pytest.mark.parametrize(("name", "kind"), EACH)
+def test_an_update_reads_nothing_back_from_the_device(name, kind, random_logs):
+    class Operations(TorchDispatchMode):
+        tags = set()
+
+        def __torch_dispatch__(self, operation, _, arguments=(), options=None):
+            indices = arguments[1] if operation is torch.ops.aten.index.Tensor else None
+            if indices is None or any(each is not None and each.dtype == torch.bool for each in indices):
+                self.tags.update(operation.tags)
+            return operation(*arguments, **options or {})
+
+    feed = DatasetFeed(Dataset.open(random_logs[kind]))
+    learner = Learner(Model(feed.task(), resolve_settings(SMALL | {"algorithm": name}, kind)))
+    with closing(feed.batches(learner.model, 0)) as batches:
+        batch = next(batches)
+    with Operations() as seen:
+        for _ in range(2):
+            learner.update([batch])
+        assert not seen.tags & {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+        learner.statistics()
+        assert torch.Tag.data_dependent_output in seen.tags
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)

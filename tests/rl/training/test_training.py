@@ -271,3 +271,14 @@ def test_weight_decay_shrinks_the_q_network_alone(data, tmp_path):
     assert [float(decayed / whole) for whole, decayed in zip(*weights, strict=True)] == pytest.approx(
         [0.8**4, 1]
     )
+
+
+def test_bf16_rounds_the_training_and_learns_the_same_values(make_dataset, device, tmp_path):
+    state = np.linspace(-1, 1, 64)[:, None]
+    data = make_dataset({"state": state, "action": np.zeros(64, int), "reward": 3 * state[:, 0]})
+    settings = {"algorithm": "dqn", "steps": 150, "batch_size": 32, "weight_decay": 0, "device": device}
+    settings |= {"learning_rate": 0.003, "average_steps": 20}
+    results = [train(data, tmp_path / str(bf16), bf16=bf16, **settings) for bf16 in (False, True)]
+    assert results[0]["model_id"] != results[1]["model_id"]
+    values = load_model(tmp_path / "True").model.scores(torch.tensor([[-0.5], [0.5]]))
+    np.testing.assert_allclose(values[:, 0], [-1.5, 1.5], atol=0.1)
