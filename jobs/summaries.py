@@ -51,6 +51,11 @@ def _audit(result: Result) -> Lines:
         yield "The audit found no problem"
 
 
+def _timeline(result: Result) -> Lines:
+    if "error" not in result:
+        yield from _audit(result)
+
+
 def _prepare(result: Result) -> Lines:
     if "error" in result:  # The error already lists the faults.
         return
@@ -75,6 +80,7 @@ def _feature_table(features: list[Result], title: str = "feature") -> Lines:
 
 def _train(result: Result) -> Lines:
     speed = f"{result['steps_per_second']:,.0f} a second on {result['device']}"
+    speed += f", in {result['processes']} processes" if result.get("processes", 1) > 1 else ""
     yield f"{result['algorithm']}: {result['steps']:,} steps, {speed}; model {result['model_id']}"
     if result["kept_step"] != result["steps"]:
         yield f"Kept the weights of step {result['kept_step']:,}, the best on the select split"
@@ -198,9 +204,11 @@ def _number(value: object) -> str:
 _SUMMARIES: dict[str, Callable[[Result], Iterable[str]]] = {
     "run": _run,
     "collect": _collect,
+    "sample": _collect,
     "import-minari": _collect,
     "validate": _audit,
-    "timeline": lambda result: () if "error" in result else _audit(result),
+    "timeline": _timeline,
+    "redistribute": _timeline,
     "prepare": _prepare,
     "features": _features,
     "train": _train,
