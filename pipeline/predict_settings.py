@@ -2,7 +2,7 @@
 
 from typing import Self
 
-from pydantic import model_validator
+from pydantic import PositiveInt, model_validator
 
 from timeloom.pipeline.etl_settings import Text, ValidateSettings
 from timeloom.pipeline.settings import Seed
@@ -25,6 +25,8 @@ class PredictSettings(ValidateSettings):
     """The column that becomes a score table's `unit`, which intervals resample."""
     seed: Seed = 0
     """A row's draw depends on this, the model and the row alone."""
+    slate_size: PositiveInt | None = None
+    """Slates: how many positions to fill. By default as many as the model can."""
 
     @model_validator(mode="after")
     def _all_have_an_effect(self) -> Self:

@@ -29,15 +29,18 @@ class Signature(BaseModel):
     list_names: tuple[str, ...]
     list_ids: tuple[int, ...]
     list_has_scores: tuple[bool, ...]
-    action_kind: Literal["discrete", "parametric", "continuous"]
+    action_kind: Literal["discrete", "parametric", "continuous", "slate"]
     action_names: tuple[str, ...]
-    """Of the discrete actions, or of the entries of an action vector."""
+    """Of the discrete actions, or of the entries of an action vector or a slate's candidate."""
     action_ids: tuple[int, ...]
     action_categories: Categories
     action_low: tuple[float, ...]
     action_high: tuple[float, ...]
     noise: float
     """Continuous actions: the caller adds this exploration. All other exploration is inside the file."""
+    slate_size: int = 0
+    """The most positions that it fills."""
+    needs_candidate_values: bool = False
 
     @model_validator(mode="after")
     def _each_name_has_an_id(self) -> Self:

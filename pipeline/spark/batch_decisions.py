@@ -15,8 +15,8 @@ from timeloom.pipeline.signature import Signature
 from timeloom.pipeline.spark.dense import Densifier, as_lists
 
 Arrays = dict[str, NDArray[Any]]
-BatchPolicy = Callable[[Arrays, tuple[NDArray[Any], ...] | None], NDArray[np.float32]]
-"""From the inputs of an export's dense form, and any id lists, to probabilities or continuous actions."""
+BatchPolicy = Callable[[Arrays, tuple[NDArray[Any], ...] | None], list[NDArray[Any]]]
+"""From the inputs of an export's dense form, and any id lists, to the outputs that a decision needs."""
 
 INPUT = "__input"
 """A struct of the sparse columns that `Densifier` reads."""
@@ -24,7 +24,7 @@ UNIFORM = "__uniform"
 """The row's random numbers. Without this column the logged action is scored, and none is drawn."""
 CHOICE, VALUES, PROBABILITY = "__choice", "__values", "__probability"
 RESULTS = pa.schema([(CHOICE, pa.int32()), (VALUES, pa.list_(pa.float64())), (PROBABILITY, pa.float64())])
-"""The position of the action, the whole distribution or else the continuous action, and its probability."""
+"""The position of the action, the whole distribution or continuous action or slate, and its probability."""
 
 _VALUES_AT_ONCE = 2**22
 _LAYER_WIDTH = 256
@@ -42,9 +42,11 @@ class Decider:
         for batch in filter(len, batches):
             sparse = pa.RecordBatch.from_struct_array(batch[INPUT])
             choices = 1
-            if self.signature.action_kind == "parametric":
+            if "candidates" in sparse.schema.names:
                 choices = pc.max(pc.list_value_length(sparse["candidates"])).as_py()
-            size = max(1, _VALUES_AT_ONCE // (choices * (len(self.signature.feature_ids) + _LAYER_WIDTH)))
+            # A ranker compares each two candidates.
+            width = len(self.signature.feature_ids) + _LAYER_WIDTH + choices * bool(self.signature.slate_size)
+            size = max(1, _VALUES_AT_ONCE // (choices * width))
             for start in range(0, len(batch), size):
                 rows = batch.slice(start, size).drop_columns(INPUT)
                 uniform = _matrix(rows[UNIFORM]) if UNIFORM in rows.schema.names else None
@@ -59,7 +61,13 @@ class Decider:
     ) -> tuple[Any, Any, Any]:
         known, rows = self.signature, np.arange(len(dense))
         inputs = {"features": _matrix(dense["state"])} | _choices(dense, known)
-        answer = self.policy(inputs.copy(), _ids(dense, known)).astype(np.float64)
+        if known.action_kind == "slate":  # It has a random number for each position to fill.
+            assert uniform is not None
+            inputs["size"] = np.full(len(dense), uniform.shape[1])
+            inputs["uniform"] = np.pad(uniform, ((0, 0), (0, known.slate_size - uniform.shape[1])))
+            slates, probability = self.policy(inputs, _ids(dense, known))
+            return pa.nulls(len(dense)), as_lists(slates.astype(np.float64)), probability
+        answer = self.policy(inputs.copy(), _ids(dense, known))[0].astype(np.float64)
         if known.action_kind == "continuous":
             density = pa.nulls(len(dense))
             if known.noise:
@@ -102,6 +110,8 @@ def _densifier(known: Signature) -> Densifier:
     fields = {"state": vector, "action": pa.int32() if is_discrete else vector}
     fields |= {"allowed": pa.list_(pa.bool_())} if is_discrete else {}
     fields |= {"candidates": vector} if known.action_kind == "parametric" else {}
+    if known.action_kind == "slate":
+        fields |= {"action": pa.list_(pa.int32()), "candidates": vector, "candidate_values": vector}
     if known.list_ids:
         fields |= {"id_counts": pa.list_(pa.int32()), "ids": pa.list_(pa.int64()), "id_scores": vector}
     return Densifier(
@@ -112,18 +122,23 @@ def _densifier(known: Signature) -> Densifier:
         action_names=list(known.action_names) if is_discrete else [],
         action_ids=[] if is_discrete else list(known.action_ids),
         metrics=[],
+        has_slates=known.action_kind == "slate",
     )
 
 
 def _choices(dense: pa.RecordBatch, known: Signature) -> Arrays:
-    if known.action_kind != "parametric":
+    if "candidates" not in dense.schema.names:
         return {"allowed": _matrix(dense["allowed"])} if known.action_kind == "discrete" else {}
     width = len(known.action_ids)
     counts = pc.list_value_length(dense["candidates"]).to_numpy() // width
     allowed = np.arange(counts.max()) < counts[:, None]
     candidates = np.zeros((*allowed.shape, width), np.float32)
     candidates[allowed] = _flat(dense["candidates"]).reshape(-1, width)
-    return {"candidates": candidates, "allowed": allowed}
+    found: Arrays = {"candidates": candidates, "allowed": allowed}
+    if known.action_kind == "slate":
+        found["candidate_values"] = np.zeros(allowed.shape, np.float32)
+        found["candidate_values"][allowed] = _flat(dense["candidate_values"])
+    return found
 
 
 def _ids(dense: pa.RecordBatch, known: Signature) -> tuple[NDArray[Any], ...] | None:

@@ -20,6 +20,7 @@ from timeloom.pipeline.spark.batch_decisions import (
 from timeloom.pipeline.spark.checks import LARGEST, logged_probability
 from timeloom.pipeline.spark.conforming import with_fingerprint
 from timeloom.pipeline.spark.densifying import situation
+from timeloom.pipeline.spark.slate_decisions import OFFER, why_no_slate
 from timeloom.pipeline.spark.sources.source import UNPARSABLE, Source
 from timeloom.pipeline.spark.working import (
     FINGERPRINT,
@@ -46,6 +47,8 @@ def as_requests(source: Source) -> DataFrame:
     }
     if source.action_kind == "parametric":
         finite["possible_actions"] = F.transform(F.array_compact("possible_actions"), _finite)
+    if source.action_kind == "slate":
+        finite["candidates"] = F.transform("candidates", _finite)
     return rows.withColumns(finite)
 
 
@@ -54,6 +57,8 @@ def why_undecidable(signature: Signature, settings: PredictSettings) -> Column:
     reasons = [F.col(UNPARSABLE)]
     if settings.has_dates:
         reasons.append(F.when(F.col("ds").isNull(), "it has no ds"))
+    if signature.action_kind == "slate":
+        return F.coalesce(*reasons, *why_no_slate(signature))
     is_given, is_open = has_entries("possible_actions"), F.col("action").isNull()
     if signature.action_kind == "parametric":
         reasons.append(F.when(~is_given & is_open, "it has no candidates in possible_actions"))
@@ -68,12 +73,14 @@ def why_undecidable(signature: Signature, settings: PredictSettings) -> Column:
 
 def decide(requests: DataFrame, source: Source, decider: Decider, settings: PredictSettings) -> DataFrame:
     known = decider.signature
-    kept = [name for name in _REPEATED if name in source.frame.columns] + list(settings.extra_columns)
+    repeated = (*_REPEATED, *(OFFER if known.action_kind == "slate" else ()))
+    kept = [name for name in repeated if name in source.frame.columns] + list(settings.extra_columns)
     rows = with_fingerprint(requests.select(*map(named, kept), _input(known)))
     entropy = [F.lit(settings.seed), F.lit(known.model_id), F.col(FINGERPRINT)]
     if not set(_KEYS) <= set(kept):  # Equal rows are separate decisions, and must not all draw the same.
         entropy.append(F.row_number().over(Window.partitionBy(FINGERPRINT).orderBy(FINGERPRINT)))
     draws = len(known.action_ids) if known.action_kind == "continuous" else 1
+    draws = settings.slate_size or known.slate_size or draws
     rows = rows.withColumn(UNIFORM, F.array(*(uniform(*entropy, F.lit(draw)) for draw in range(draws))))
     if known.action_kind == "parametric":
         rows = rows.withColumn("possible_actions", F.col(INPUT)["candidates"])
@@ -105,7 +112,10 @@ def score(steps: DataFrame, decider: Decider, settings: PredictSettings) -> Data
 def _decision(known: Signature) -> dict[str, Column]:
     values, labels = F.col(VALUES), _texts(known.action_names)
     found = {"action": F.get(labels, F.col(CHOICE)), "action_probability": F.col(PROBABILITY)}
-    if known.action_kind == "continuous":
+    if known.action_kind == "slate":
+        slate = F.filter(values.cast("array<long>"), lambda position: position >= 0)
+        found = {"slate": slate, "action_probability": F.col(PROBABILITY)}
+    elif known.action_kind == "continuous":
         found["action"] = F.map_from_arrays(F.lit(list(known.action_ids)).cast("array<long>"), values)
     else:
         if known.action_kind == "parametric":
@@ -121,14 +131,16 @@ def _run(rows: DataFrame, decider: Decider) -> DataFrame:
 
 
 def _input(known: Signature) -> Column:
-    sparse = situation("", F.col, "")
+    sparse = situation("", F.col, "", has_slates=known.action_kind == "slate")
     names = ["state", "action", *(["ids", "id_scores"] if known.list_ids else [])]
-    names += {"discrete": ["allowed"], "parametric": ["candidates"], "continuous": []}[known.action_kind]
+    names += {"discrete": ["allowed"], "parametric": ["candidates"], "slate": OFFER}.get(
+        known.action_kind, []
+    )
     return F.struct(*(sparse[name].alias(name) for name in names)).alias(INPUT)
 
 
 def _with_inputs(rows: DataFrame, kind: ActionKind) -> DataFrame:
-    wanted = {*STATE_COLUMNS, "action", "possible_actions"} - set(rows.columns)
+    wanted = {*STATE_COLUMNS, "action", "possible_actions", "slate", *OFFER} - set(rows.columns)
     absent = (column for column in columns(kind) if column.name in wanted)
     return rows.withColumns({each.name: F.lit(None).cast(from_arrow_type(each.type)) for each in absent})
 

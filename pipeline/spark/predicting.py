@@ -60,6 +60,11 @@ def predict_table(
         raise UsageError(f"action_kind is {settings.action_kind}, and the model's actions are {kind}")
     if settings.scores and kind == "continuous":
         raise UsageError("a score table holds probabilities, not densities. Use `evaluate --data --model`.")
+    if settings.scores and kind == "slate":
+        raise UsageError("--scores does not take slates. Use `prepare`, and then `evaluate --data --model`.")
+    if (settings.slate_size or 0) > signature.slate_size:
+        able = f"fills at most {signature.slate_size} positions" if kind == "slate" else "shows no slates"
+        raise UsageError(f"slate_size is {settings.slate_size:,}, and the model {able}")
     write = _write_scores if settings.scores else _write_decisions
     with session_for(spark, settings, source) as session:
         chosen = settings.model_copy(update={"action_kind": kind})
@@ -72,7 +77,7 @@ def _write_decisions(
     spark: SparkSession, table: Table, decider: Decider, settings: PredictSettings, start_draft: _Drafting
 ) -> dict[str, Any]:
     with progress("Reading the table"):
-        optional = (*_KEYS, "action", "reward")
+        optional = (*_KEYS, "action", "slate", "reward")
         source = read_source(spark, table, settings, settings.extra_columns, settings.days(), optional)
     rows = as_requests(source).withColumn(_REASON, why_undecidable(decider.signature, settings))
     if settings.has_dates:
@@ -107,7 +112,7 @@ def _write_scores(
     spark: SparkSession, table: Table, decider: Decider, settings: PredictSettings, start_draft: _Drafting
 ) -> dict[str, Any]:
     # Only `prepare` reads a column to split by.
-    reading = PrepareSettings(**settings.model_dump(exclude={"scores"}))
+    reading = PrepareSettings(**settings.model_dump(exclude={"scores", "slate_size"}))
     with audited(spark, table, reading) as (steps, found):
         refuse_errors(found, settings.on_bad_rows)
         _check_probabilities(found)
@@ -185,7 +190,7 @@ def _check_fit(rows: DataFrame, names: Names, known: Signature) -> None:
     if absent:
         log.warning("No row has a value for these features of the model: %s", absent)
     _check_texts({id: wanted[id] for id in present}, known.categories, names.categories)
-    if known.action_kind == "parametric":
+    if known.action_kind in ("parametric", "slate"):
         entries = zip(known.action_ids, known.action_names, strict=True)
         named_in_table = {id: name for id, name in entries if id in names.action_features}
         _check_texts(named_in_table, known.action_categories, names.action_categories)

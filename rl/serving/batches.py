@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from timeloom.pipeline.signature import Signature
@@ -20,7 +19,7 @@ class BatchPolicy:
     def signature(self) -> Signature:
         return _loaded(self).signature
 
-    def __call__(self, inputs: Arrays, ids: tuple[NDArray[Any], ...] | None) -> NDArray[np.float32]:
+    def __call__(self, inputs: Arrays, ids: tuple[NDArray[Any], ...] | None) -> list[NDArray[Any]]:
         """As `Runtime.run`."""
         return _loaded(self).run(inputs, None if ids is None else Ids(*ids))
 

@@ -26,10 +26,7 @@ def export(model: PathLike, output: PathLike, *, overwrite: bool = False, **sett
     saved = load_model(model)
     model_id = saved.model_id
     judged = pass_gate(model_id, Location.of(chosen.require), chosen.guardrails) if chosen.require else []
-    if file.exists() and not file.fs.isfile(file.path):
-        raise UsageError(f"{file} is a folder, and the output must be a file")
-    if file.exists() and not overwrite:
-        raise UsageError(f"{file} already exists. Choose another file, or replace it with --overwrite.")
+    file.check_file_output(overwrite)
     content = trace(saved, chosen.sparse).as_bytes(suffix)
     file.write(content)
     return {

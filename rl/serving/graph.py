@@ -8,6 +8,7 @@ from timeloom.pipeline.signature import Signature
 from timeloom.rl.choices import action_probabilities
 from timeloom.rl.model import Model
 from timeloom.rl.model_files import SavedModel
+from timeloom.rl.serving.slate_graph import needs_candidate_values, slate_example, slate_outputs
 from timeloom.rl.serving.sparse import IdSlots, Scatter
 
 Axes = dict[int, str]
@@ -37,6 +38,8 @@ def signature_of(saved: SavedModel, sparse: bool) -> Signature:
         action_low=tuple(each.low for each in vector),
         action_high=tuple(each.high for each in vector),
         noise=saved.model.settings.policy.noise,
+        slate_size=task.actions.slates.size if task.actions.slates else 0,
+        needs_candidate_values=needs_candidate_values(saved.model),
     )
 
 
@@ -59,6 +62,8 @@ class PolicyGraph(nn.Module):
         if self.signature.action_kind == "continuous":
             labels = {"action_keys": torch.tensor(self.signature.action_ids)} if self.scatter else {}
             return {"action": self.model.actions(state), **labels}
+        if self.signature.action_kind == "slate":
+            return slate_outputs(self.model, state, inputs)
         allowed = inputs["allowed"]
         scores = self.model.scores(state, allowed, inputs.get("candidates"))
         probabilities = action_probabilities(scores, allowed, self.model.settings.policy)
@@ -122,9 +127,12 @@ def _example(model: Model, signature: Signature) -> dict[str, tuple[Tensor, Axes
         entries("id", "ids", signature.list_ids, values=counting, **scores)
     if signature.action_kind == "discrete":
         inputs["allowed"] = (torch.ones(rows, len(signature.action_names), dtype=torch.bool), by_row)
-    elif signature.action_kind == "parametric":
+    elif signature.action_kind != "continuous":
         by_choice, shape = by_row | {1: "choices"}, (rows, _SIZES["choices"])
         candidates = between(list(signature.action_low), list(signature.action_high), *shape)
         inputs["candidates"] = (candidates, by_choice)
         inputs["allowed"] = (torch.ones(shape, dtype=torch.bool), by_choice)
+        if signature.slate_size:
+            for name, tensor in slate_example(signature.slate_size, *shape, generator).items():
+                inputs[name] = (tensor, by_choice if name == "candidate_values" else by_row)
     return inputs

@@ -5,7 +5,7 @@ import math
 import os
 import random
 from bisect import bisect_right
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from functools import lru_cache
 from itertools import accumulate
@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from timeloom.pipeline.errors import DataError, UsageError, listing
 from timeloom.pipeline.exploration import TruncatedGaussian
 from timeloom.pipeline.identifiers import feature_id
-from timeloom.rl.serving.requests import FeatureReader, list_inputs
+from timeloom.rl.serving.requests import FeatureReader, list_inputs, read_values
 from timeloom.rl.serving.runtime import Arrays, Ids, Runtime, read_policy_file
 
 Features = Mapping[Any, Any]
@@ -32,7 +32,7 @@ if hasattr(os, "register_at_fork"):
 
 class Decision(NamedTuple):
     action: Any
-    """A name; or the candidate, as it was given; or a dict of continuous values by name."""
+    """A name; the candidate as it was given, or a slate as a list of them; or continuous values by name."""
     probability: float | None
     """That of this action under the policy. If continuous, a density, or None where there is no noise."""
     log_row: dict[str, Any]
@@ -69,14 +69,17 @@ class Predictor:
         allowed: Iterable[str | int] | None = None,
         *,
         candidates: Iterable[Features] | None = None,
+        candidate_values: Sequence[float] | None = None,
+        size: int | None = None,
         mdp_id: str | int | UUID | None = None,
         sequence_number: int | str | datetime | None = None,
     ) -> Decision:
         """Draw an action as the policy does, exploration included.
 
         `features` has values by name or id; what is absent, None or not finite is missing. `allowed`
-        restricts discrete actions, and a parametric policy chooses among `candidates`. `mdp_id` and
-        `sequence_number` go into the log row; a UUID or a datetime as its text.
+        restricts discrete actions, and a parametric policy chooses among `candidates`. So does a slate
+        policy, which fills `size` positions, by default all that it can. `mdp_id` and `sequence_number` go
+        into the log row; a UUID or a datetime as its text.
         """
         vector, (logged,), lists = self._state.read((features,))
         row: dict[str, Any] = {"model_id": self.model_id, "state_features": logged}
@@ -89,7 +92,11 @@ class Predictor:
         inputs = {"features": np.frombuffer(vector, np.float32)[None]}
         ids = list_inputs(lists, row) if lists or self._has_lists else None
         action: Any
-        if self._kind == "discrete" and candidates is None:
+        if self._kind == "slate" and allowed is None and candidates is not None:
+            action = self._choose_slate(inputs, ids, candidates, candidate_values, size, row)
+        elif self._kind != "slate" and (size is not None or candidate_values is not None):
+            raise UsageError(f"`size` and `candidate_values` are for slates, and this policy is {self._kind}")
+        elif self._kind == "discrete" and candidates is None:
             action = self._choose_name(inputs, ids, allowed, row)
         elif self._kind == "parametric" and allowed is None and candidates is not None:
             action = self._choose_candidate(inputs, ids, candidates, row)
@@ -97,8 +104,8 @@ class Predictor:
             action = self._choose_values(inputs, ids, row)
         else:
             raise UsageError(
-                f"this policy is {self._kind}. A discrete one takes `allowed`, a parametric one needs "
-                "`candidates`, and a continuous one takes neither."
+                f"this policy is {self._kind}. A discrete one takes `allowed`, a parametric or slate one "
+                "needs `candidates`, and a continuous one takes neither."
             )
         return Decision(action, row["action_probability"], row)
 
@@ -142,9 +149,10 @@ class Predictor:
             self._warn_of(name)
         return mask, tuple(names)
 
-    def _choose_candidate(
-        self, inputs: Arrays, ids: Ids | None, candidates: Iterable[Features], row: dict[str, Any]
-    ) -> Features:
+    def _offer(
+        self, inputs: Arrays, candidates: Iterable[Features]
+    ) -> tuple[list[Features], bytes, list[dict[str, Any]]]:
+        """Adds the candidates to `inputs`. Returns them as given, as float32 and as they are logged."""
         if type(candidates) is not list and not _is_collection(candidates):
             raise DataError(f"candidates must be a list of feature dicts, not {candidates!r:.80}")
         if not (candidates := list(candidates)):
@@ -152,8 +160,46 @@ class Predictor:
         content, logged, lists = self._candidate.read(candidates)
         if lists:
             raise DataError("the features of a candidate are numbers or text, not lists")
-        vectors = inputs["candidates"] = np.frombuffer(content, np.float32).reshape(1, len(logged), -1)
-        inputs["allowed"], positions = _all_of(len(logged))
+        inputs["candidates"] = np.frombuffer(content, np.float32).reshape(1, len(logged), -1)
+        inputs["allowed"] = _all_of(len(logged))[0]
+        return candidates, content, logged
+
+    def _choose_slate(
+        self,
+        inputs: Arrays,
+        ids: Ids | None,
+        candidates: Iterable[Features],
+        values: Sequence[float] | None,
+        size: int | None,
+        row: dict[str, Any],
+    ) -> list[Features]:
+        known = self._runtime.signature
+        candidates, _, row["candidates"] = self._offer(inputs, candidates)
+        size = known.slate_size if size is None else size
+        if (
+            isinstance(size, bool)
+            or not isinstance(size, int | np.integer)
+            or not 0 < size <= known.slate_size
+        ):
+            raise DataError(f"size must be a whole number from 1 to {known.slate_size}, not {size!r:.80}")
+        if values is not None:
+            row["candidate_values"] = read_values(values, len(candidates))
+        elif known.needs_candidate_values:
+            raise DataError("this policy was trained with `candidate_values`: give one for each candidate")
+        inputs["candidate_values"] = np.array(
+            [row.get("candidate_values", [1] * len(candidates))], np.float32
+        )
+        inputs["size"] = np.array([size], np.int64)
+        inputs["uniform"] = np.array([[self._uniform() for _ in range(known.slate_size)]])
+        slate, probability = self._runtime.run(inputs, ids)
+        row["slate"], row["action_probability"] = slate[slate >= 0].tolist(), probability.item()
+        return [candidates[at] for at in row["slate"]]
+
+    def _choose_candidate(
+        self, inputs: Arrays, ids: Ids | None, candidates: Iterable[Features], row: dict[str, Any]
+    ) -> Features:
+        candidates, content, logged = self._offer(inputs, candidates)
+        vectors, positions = inputs["candidates"], _all_of(len(logged))[1]
         chances, at = self._draw(inputs, ids)
         row["action"], row["possible_actions"], row["action_probability"] = logged[at], logged, chances[at]
         # A candidate that is listed twice is one action, with both probabilities.
@@ -166,7 +212,7 @@ class Predictor:
         return candidates[at]
 
     def _choose_values(self, inputs: Arrays, ids: Ids | None, row: dict[str, Any]) -> dict[str, float]:
-        values, density = self._runtime.run(inputs, ids).tolist()[0], None
+        values, density = self._runtime.run(inputs, ids)[0].tolist()[0], None
         if self._noise:
             values, density = self._noise.draw_one(values, self._uniform)
         action = dict(zip(self.action_names, values, strict=True))
@@ -175,7 +221,7 @@ class Predictor:
 
     def _draw(self, inputs: Arrays, ids: Ids | None) -> tuple[list[float], int]:
         """As `draw_choices` does, without the cost of NumPy on a single row."""
-        shares = self._runtime.run(inputs, ids).tolist()[0]
+        shares = self._runtime.run(inputs, ids)[0].tolist()[0]
         edges = list(accumulate(shares))
         total = edges[-1]
         return [share / total for share in shares], bisect_right(edges, self._uniform() * total)

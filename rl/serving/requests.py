@@ -141,6 +141,20 @@ def list_inputs(lists: Lists, log_row: dict[str, Any]) -> Ids:
     )
 
 
+def read_values(values: Any, count: int) -> list[float]:
+    """A slate's `candidate_values`, as they are logged."""
+    is_list = isinstance(values, _SEQUENCES) and getattr(values, "ndim", 1) == 1
+    numbers = (
+        [_number(_Feature(0, "candidate_values", "a number"), each) for each in values] if is_list else []
+    )
+    if len(numbers) != count or None in numbers:
+        raise DataError(
+            f"candidate_values must be a list of {count:,} finite numbers, one for each candidate, "
+            f"not {_shown(values)}"
+        )
+    return [number for number in numbers if number is not None]
+
+
 def _kind_of(value: object) -> Kind:
     if isinstance(value, _SEQUENCES):
         return "a list of ids"

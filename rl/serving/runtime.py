@@ -16,6 +16,7 @@ MAX_FILE_BYTES = 2**31 - 1
 
 Arrays = dict[str, NDArray[Any]]
 
+_OUTPUTS = {"continuous": ["action"], "slate": ["slate", "probability"]}
 _SILENT = 4
 _ZIP = b"PK\x03\x04"
 
@@ -70,13 +71,16 @@ class Runtime:
     def __init__(self, content: bytes, place: str) -> None:
         self._session = open_session(content, place)
         self.signature = Signature.from_metadata(self._session.get_modelmeta().custom_metadata_map, place)
-        self._output = ["action" if self.signature.action_kind == "continuous" else "probabilities"]
+        self._outputs = _OUTPUTS.get(self.signature.action_kind, ["probabilities"])
         self._keys = (
             np.array(self.signature.feature_ids, np.int64) if self.signature.form == "sparse" else None
         )
 
-    def run(self, inputs: Arrays, ids: Ids | None) -> NDArray[np.float32]:
-        """Probabilities, or continuous actions. `inputs` are those of the dense form, and are used up."""
+    def run(self, inputs: Arrays, ids: Ids | None) -> list[NDArray[Any]]:
+        """Probabilities; or continuous actions; or slates and the probability of each.
+
+        `inputs` are those of the dense form, and are used up.
+        """
         if self._keys is not None:
             features, nothing = inputs.pop("features"), self._keys[:0]
             rows, width = features.shape
@@ -87,5 +91,5 @@ class Runtime:
             inputs["id_lengths"], inputs["id_keys"], inputs["id_values"] = ids[:3]
             if any(self.signature.list_has_scores):
                 inputs["id_scores"] = ids.scores
-        answer: NDArray[np.float32] = self._session.run(self._output, inputs)[0]
-        return answer
+        answers: list[NDArray[Any]] = self._session.run(self._outputs, inputs)
+        return answers

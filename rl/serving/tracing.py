@@ -12,12 +12,13 @@ import numpy as np
 import torch
 from torch.export import Dim, ExportedProgram
 
-from timeloom.pipeline.errors import TimeloomError
+from timeloom.pipeline.errors import TimeloomError, UsageError
 from timeloom.pipeline.progress import log
 from timeloom.rl.model_files import SavedModel
 from timeloom.rl.serving.graph import PolicyGraph, signature_of
 from timeloom.rl.serving.runtime import open_session
 from timeloom.rl.serving.settings import ONNX
+from timeloom.rl.serving.slate_graph import MAX_SLATE_SIZE
 
 _OPSET = 18
 _TALKATIVE = ("torch.onnx", "onnxscript", "onnx_ir")
@@ -41,6 +42,11 @@ class Traced:
 
 def trace(saved: SavedModel, sparse: bool = False) -> Traced:
     """Afterwards `saved.model` has only the networks that its policy needs."""
+    if (slates := saved.model.task.actions.slates) and slates.size > MAX_SLATE_SIZE:
+        raise UsageError(
+            f"the model at {saved.folder} fills {slates.size:,} positions, and an export at most "
+            f"{MAX_SLATE_SIZE}. Train it on the top of each slate."
+        )
     log.info("Exporting the policy")
     with _exporting(saved):
         graph = PolicyGraph(saved.model, signature_of(saved, sparse)).eval()

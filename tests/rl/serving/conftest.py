@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from timeloom.pipeline.artifacts import drafting
-from timeloom.pipeline.dataset import Actions, Spread
+from timeloom.pipeline.dataset import Actions, Slates, Spread
 from timeloom.pipeline.features.feature import Feature
 from timeloom.pipeline.identifiers import category_code, feature_id, item_id
 from timeloom.rl.algorithms.registry import resolve_settings
@@ -52,6 +52,11 @@ ACTIONS = {
         ),
     ),
 }
+ACTIONS["slate"] = Actions(
+    kind="slate",
+    features=ACTIONS["parametric"].features,
+    slates=Slates(size=2, most_candidates=4, columns=("position_rewards", "candidate_values")),
+)
 SOFTMAX = {"kind": "softmax", "temperature": 2.0, "epsilon": 0.1}
 VARIANTS = {
     ("dqn", "discrete"): {"features": "all", "policy": SOFTMAX, "cpe_heads": True},
@@ -60,6 +65,8 @@ VARIANTS = {
     ("cql", "discrete"): {"sparse": True, "network": {"hidden": [8], "dueling": True, "layer_norm": True}},
     ("bc", "continuous"): {"sparse": True},
     ("ppo", "discrete"): {"policy": SOFTMAX},
+    ("slateq", "slate"): {"policy": {"epsilon": 0.3}, "sparse": True},
+    ("seq2slate", "slate"): {"features": "text", "policy": SOFTMAX, "width": 4, "layers": 1},
     ("c51", "discrete"): {"policy": {"epsilon": 0.3}},
 }
 """Each algorithm is exported once, and these carry a further form or setting."""

@@ -10,13 +10,19 @@ import pytest
 import torch
 
 from timeloom.pipeline.features.id_slots import append_id_slots
-from timeloom.rl.algorithms.registry import ALGORITHMS
+from timeloom.rl.algorithms.registry import ALGORITHMS, algorithm_class
 from timeloom.rl.model_files import load_model
 from timeloom.rl.serving.runtime import Runtime, read_policy_file
 from timeloom.rl.serving.settings import ONNX, PT2
+from timeloom.rl.slates.choosing import draw_slates
 
 ROWS = (1, 7)
-CASES = {f"{name}-{kind}": (name, kind) for name, kinds in ALGORITHMS.items() for kind in kinds}
+CASES = {
+    f"{name}-{kind}": (name, kind)
+    for name, kinds in ALGORITHMS.items()
+    for kind in kinds
+    if algorithm_class(name, kind).is_policy
+}
 
 
 def random_inputs(task, rows, sparse, random):
@@ -39,12 +45,17 @@ def random_inputs(task, rows, sparse, random):
         inputs |= {"id_lengths": counts.sum(1), "id_keys": keys, "id_values": ids, "id_scores": scores}
         state = append_id_slots(state, counts, ids, scores, task.features)
     choices = len(task.actions.names) or rows + 1
-    if task.actions.kind == "parametric":
+    if task.actions.kind in ("parametric", "slate"):
         inputs["candidates"] = random.normal(size=(rows, choices, 2)).astype(np.float32)
     if task.actions.kind != "continuous":
         inputs["allowed"] = random.random((rows, choices)) < 0.5
         inputs["allowed"][np.arange(rows), random.integers(choices, size=rows)] = True
-    return inputs, [state, inputs.get("allowed"), inputs.get("candidates")]
+    further = {}
+    if slates := task.actions.slates:
+        further["candidate_values"] = random.normal(size=(rows, choices)).astype(np.float32)
+        further["size"] = random.integers(1, slates.size + 1, rows)
+        further["uniform"] = random.random((rows, slates.size))
+    return inputs | further, [state, inputs.get("allowed"), inputs.get("candidates"), *further.values()]
 
 
 def sparse_inputs(state, features, random):
@@ -67,6 +78,11 @@ def trainers_outputs(model, state, *choices):
     if model.task.actions.kind == "continuous":
         return {"action": model.actions(torch.tensor(state))}
     tensors = [None if array is None else torch.tensor(array) for array in (state, *choices)]
+    if model.task.actions.slates:
+        *situation, size, uniform = tensors
+        scorer = model.slate_scorer(*situation)
+        slate, chances = draw_slates(scorer, situation[1], model.settings.policy, uniform, size)
+        return {"slate": slate, "probability": chances.double().prod(1)}
     probabilities = model.probabilities(*tensors)
     return {
         "action": probabilities.argmax(1),
@@ -104,6 +120,7 @@ def test_an_export_agrees_with_the_trainer(outcomes, case, suffix):
     names = {
         "discrete": ["email", "none", "push"],
         "parametric": ["price", "colour"],
+        "slate": ["price", "colour"],
         "continuous": ["bid", "3"],
     }
     assert metadata["model_id"] == saved.manifest.model_id
