@@ -39,8 +39,6 @@ class Episodes:
     """Continuous actions: `log_ratio` is of the policy with this much noise, which is more than its own."""
     pseudo_inverse: Floats | str | None = None
     """Slates: [rows] the pseudo-inverse weights, or why there are none. None for other actions."""
-    contradiction: str | None = None
-    """Why the log itself shows the probabilities behind `log_ratio` to be false."""
 
     @property
     def rows(self) -> int:

@@ -18,7 +18,10 @@ from timeloom.rl.cpe.scoring import Scorer
 from timeloom.rl.cpe.settings import EvaluateSettings
 from timeloom.rl.model_files import SavedModel, load_model
 from timeloom.rl.serving.guardrails import judge_guardrails
+from timeloom.rl.serving.slate_graph import needs_candidate_values
 from timeloom.rl.task import Task
+
+_LOGGED_LENGTHS = "In each row the policy is taken to fill as many positions as the logger did."
 
 
 def evaluate(
@@ -53,7 +56,7 @@ def evaluate(
 
 def _judge(scorer: Scorer, saved: SavedModel, baseline: SavedModel | None) -> Report:
     manifest, settings = scorer.groundworks.dataset.manifest, scorer.groundworks.settings
-    trust = Trust(settings.trust_probabilities, settings.trust_extrapolation)
+    trust = Trust(settings.trust_probabilities, settings.trust_extrapolation, settings.trust_additivity)
     rival = None if baseline is None else Rival(baseline.model_id, scorer(baseline.model).outputs)
     scored = scorer(saved.model)
     report = build_report(scored.outputs, manifest.metrics, scorer.held_out.rows, settings, trust, rival)
@@ -61,6 +64,7 @@ def _judge(scorer: Scorer, saved: SavedModel, baseline: SavedModel | None) -> Re
         "model_id": saved.model_id,
         "dataset_id": manifest.dataset_id,
         "ds_range": manifest.ds_range,
+        "reasons": report.reasons + [_LOGGED_LENGTHS] * bool(manifest.actions.slates),
         "action_shares": scored.shares,
         "guardrails": judge_guardrails(report.model_dump(mode="json")["metrics"], settings.guardrails),
     }
@@ -91,6 +95,12 @@ def _check_dataset(dataset: Dataset, settings: EvaluateSettings, is_ranked: bool
                 f"the {split} split of {dataset.folder} is empty. Prepare the dataset again, "
                 f"with more episodes or another --{'select' if split == 'select' else 'eval'}-fraction."
             )
+    if dataset.manifest.actions.slates and settings.q_model != "fqe":
+        raise UsageError(f"q_model {settings.q_model} does not take slates. Use fqe.")
+    if settings.trust_additivity and not dataset.manifest.actions.slates:
+        raise UsageError(
+            f"trust_additivity is for slates, and these actions are {dataset.manifest.actions.kind}"
+        )
     metrics = dataset.manifest.metrics
     if unknown := [name for name in settings.guardrails if name not in metrics]:
         hint = did_you_mean(unknown[0], metrics) if metrics else "Log it in the column metrics."
@@ -102,6 +112,14 @@ def _check_model(dataset: Dataset, saved: SavedModel, settings: EvaluateSettings
         saved.model.task.check_fits(Task.of_dataset(dataset.manifest), f"the dataset at {dataset.folder}")
     except DataError as error:
         raise DataError(f"{saved.folder}: {error}") from None
+    ours, theirs = saved.model.task.actions.slates, dataset.manifest.actions.slates
+    if ours and theirs and ours.size < theirs.size:
+        raise DataError(
+            f"the model at {saved.folder} fills at most {ours.size} positions, and the dataset's slates have "
+            f"up to {theirs.size}. Train it on slates as long as these."
+        )
+    if theirs and needs_candidate_values(saved.model) and "candidate_values" not in theirs.columns:
+        raise DataError(f"the model at {saved.folder} acts on candidate_values, which the dataset lacks")
     if settings.q_model == "heads" and saved.model.heads is None:
         raise UsageError(
             f"q_model is heads, but the model at {saved.folder} has no CPE heads. "

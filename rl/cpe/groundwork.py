@@ -16,13 +16,16 @@ from timeloom.rl.cpe.clock import Clock
 from timeloom.rl.cpe.dynamics import MAX_INPUTS, Networks
 from timeloom.rl.cpe.ensemble import BATCH_SIZE
 from timeloom.rl.cpe.fqe import Fitted, fit_values
-from timeloom.rl.cpe.page import has_true_probabilities
+from timeloom.rl.cpe.page import ActionReading, HeldOut, Reading, has_true_probabilities
 from timeloom.rl.cpe.propensities import FittedLogger
 from timeloom.rl.cpe.q_models import Q_MODELS, QModel
 from timeloom.rl.cpe.ranges import ReturnRange
 from timeloom.rl.cpe.settings import EvaluateSettings
 from timeloom.rl.cpe.simulation import Dynamics
 from timeloom.rl.cpe.situations import View, read_transitions
+from timeloom.rl.cpe.slate_behaviour import FittedSlateLogger
+from timeloom.rl.cpe.slate_reading import SlateReading, knows_probabilities
+from timeloom.rl.cpe.slate_view import SlateView
 from timeloom.rl.cpe.tabular import Table
 from timeloom.rl.cpe.transitions import Transitions
 from timeloom.rl.model import Model
@@ -52,6 +55,19 @@ class Groundwork:
         )
 
     @cached_property
+    def _slate_logger(self) -> FittedSlateLogger | None:
+        assert isinstance(self.view, SlateView)
+        fit = partial(FittedSlateLogger, self.view, self._raw, self.train)
+        return self._fit("the logger", fit, self._steps(1 / 4)) if knows_probabilities(self.view) else None
+
+    def reading(self, model: Model, held_out: HeldOut, is_checked: bool) -> Reading:
+        """If it `is_checked`, a fitted logger tests the logged probabilities."""
+        if isinstance(self.view, SlateView):
+            return SlateReading(self.view, model, self._slate_logger if is_checked else None)
+        needs_logger = is_checked or held_out.rarest_probability is None
+        return ActionReading(self.view, model, self.logger if needs_logger else None, held_out)
+
+    @cached_property
     def reward(self) -> Fitted:
         fit = partial(fit_values, self.train, Clock(0, 1), of_logger=True)
         return self._fit("the reward", fit, self._steps(1 / 2 if self.is_one_step else 1 / 8))
@@ -59,6 +75,8 @@ class Groundwork:
     @cached_property
     def dynamics(self) -> Dynamics | str:
         """Or why there are none."""
+        if self.view.actions.slates:
+            return "no dynamics are learned for slates"
         if not self.train.has_next.any():
             return "no row of the train split has a next state"
         if (table := Table(self.view, self._raw, self.train, self._settings.seed)).suits:
@@ -77,12 +95,7 @@ class Groundwork:
     def values(self, model: Model) -> QModel:
         if self.is_one_step:
             return self.reward
-        view, actor, method = self.view, self.view.actor(model), self._settings.q_model
-        data = replace(
-            self.train,
-            now=view.following(actor, self.train.now, self._raw),
-            next=view.following(actor, self.train.next, self._raw, later=True),
-        )
+        data, method = self.view.under(model, self.train, self._raw), self._settings.q_model
         fit = (
             partial(fit_values, data) if method == "fqe" else partial(Q_MODELS[method], self._weighted(data))
         )
@@ -123,5 +136,6 @@ class Groundworks:
         for theirs, groundwork in self._made:
             if theirs == lists:
                 return groundwork
-        self._made.append((lists, Groundwork(View(self.dataset, lists), self.clock, self.settings)))
+        view = (SlateView if self.dataset.manifest.actions.slates else View)(self.dataset, lists)
+        self._made.append((lists, Groundwork(view, self.clock, self.settings)))
         return self._made[-1][1]

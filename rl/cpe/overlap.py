@@ -60,7 +60,6 @@ class Overlap:
     """The mean of fitted over logged probability."""
     position_weights: Weights | None = None
     """Slates: the pseudo-inverse weights, which may be negative."""
-    contradiction: str | None = None
 
     @property
     def reservation(self) -> str | None:
@@ -73,7 +72,7 @@ class Overlap:
                 "the logged probabilities do not fit the logged actions: "
                 f"fitted ones are on average {ratio.value:.3g} times as large"
             )
-        return self.contradiction
+        return None
 
     @property
     def lack(self) -> str | None:
@@ -111,9 +110,7 @@ def measure_overlap(episodes: Episodes, bootstrap: Bootstrap) -> Overlap:
         anywhere = float(1 - np.multiply.reduceat(1 - episodes.unsupported, episodes.first).mean())
     totals = episodes.fitted_ratio
     fitted_ratio = None if totals is None else bootstrap(row_mean_of_totals(episodes, totals))
-    return Overlap(
-        whole, steps, mass, anywhere, episodes.is_fitted, fitted_ratio, positions, episodes.contradiction
-    )
+    return Overlap(whole, steps, mass, anywhere, episodes.is_fitted, fitted_ratio, positions)
 
 
 def log_ratios(logged: Floats, target: Floats) -> Floats:

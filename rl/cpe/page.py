@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -48,6 +49,64 @@ class Page:
     shares: list[ActionShare]
 
 
+class Reading(Protocol):
+    """What a policy makes of a split's rows, piece by piece."""
+
+    columns: list[str]
+    """Those of the dataset that it needs, besides the reward and `action_probability`."""
+    tally: Tally
+
+    @property
+    def view(self) -> View: ...
+
+    def __call__(self, batch: Batch, table: pa.Table) -> tuple[Situations, dict[str, Floats]]:
+        """The rows with the policy's choices, and numbers to keep for each."""
+
+    def finish(self, episodes: Episodes, found: dict[str, Floats]) -> Episodes:
+        """`episodes` with their weights, from the numbers that were kept."""
+
+
+class ActionReading:
+    """A `Reading` of discrete, parametric or continuous actions."""
+
+    def __init__(self, view: View, model: Model, logger: FittedLogger | None, held_out: "HeldOut") -> None:
+        self.view, self.tally = view, Tally(view.actions)
+        self.columns = ["action_probabilities"] * view.dataset.manifest.has_distributions
+        self._model, self._actor, self._noise = model, view.actor(model), model.settings.policy.noise
+        self._comparison = Comparison(logger, held_out.rarest_probability)
+        self._smoothing = max(
+            self._noise, _SMOOTHING * held_out.rows ** (-1 / (len(view.actions.features) + 4))
+        )
+
+    def __call__(self, batch: Batch, table: pa.Table) -> tuple[Situations, dict[str, Floats]]:
+        view, model = self.view, self._model
+        where = view.situations(*raw_situation(batch))
+        if not view.is_continuous:
+            where = view.following(self._actor, where, batch)
+            self.tally.add(batch.action, where.policy, batch.candidates)
+            return where, self._comparison.of_choices(table, batch, where)
+        drawn = self._actor(batch.state, None, None)
+        where = view.beside(where, drawn)
+        centre = view.actor(model, explores=False)(batch.state, None, None) if self._noise else drawn
+        noise = action_noise(model, self._smoothing)
+        density = noise.density(batch.action.double().numpy(), centre.double().numpy())
+        self.tally.add(batch.action, torch.ones(len(batch), 1), drawn[:, None])
+        return where, self._comparison.of_densities(batch, table, where, drawn, density)
+
+    def finish(self, episodes: Episodes, found: dict[str, Floats]) -> Episodes:
+        comparison, is_blurred = self._comparison, self.view.is_continuous and self._smoothing > self._noise
+        return replace(
+            episodes,
+            log_ratio=found["log_ratio"],
+            unsupported=np.maximum(found["proven"], comparison.credence * found["suspected"])
+            if comparison.fitted
+            else None,
+            is_fitted=comparison.rarest is None,
+            fitted_ratio=episodes.total(found["fitted_ratio"]) if "fitted_ratio" in found else None,
+            smoothing=self._smoothing if is_blurred else None,
+        )
+
+
 class HeldOut:
     """A split on which nothing is fitted."""
 
@@ -89,41 +148,22 @@ class HeldOut:
 
     def page(
         self,
-        view: View,
-        model: Model,
+        reading: Reading,
         predictors: Mapping[str, Predictor],
-        logger: FittedLogger | None,
         completion: Predictor | None = None,
         advance: Callable[[int], None] = lambda _: None,
     ) -> Page:
-        manifest, episodes, actor = self._dataset.manifest, self.episodes, view.actor(model)
+        manifest, episodes = self._dataset.manifest, self.episodes
         place = np.full(self.rows, episodes.rows)  # Rows that do not count all go to a spare one.
         place[self._order] = np.arange(episodes.rows)
         wanted = ["reward", "action_probability"] + ["metrics"] * bool(manifest.metrics)
-        wanted += ["action_probabilities"] * manifest.has_distributions
-        comparison, tally = Comparison(logger, self.rarest_probability), Tally(view.actions)
-        noise, noiseless = model.settings.policy.noise, view.actor(model, explores=False)
-        smoothing = max(noise, _SMOOTHING * self.rows ** (-1 / (len(view.actions.features) + 4)))
         found: dict[str, Floats] = {}
         completions = np.zeros((len(episodes.first), 1 + len(manifest.metrics)), np.float32)
         is_cut, start = np.zeros(episodes.rows + 1, np.bool_), 0
         is_cut[episodes.last] = episodes.unseen_steps > 0
-        for batch, table, _ in view.read(self._split, wanted):
+        for batch, table, _ in reading.view.read(self._split, wanted + reading.columns):
             rows = place[start : (start := start + len(batch))]
-            where = view.situations(*raw_situation(batch))
-            if view.is_continuous:
-                drawn = actor(batch.state, None, None)
-                where = view.beside(where, drawn)
-                centre = noiseless(batch.state, None, None) if noise else drawn
-                density = action_noise(model, smoothing).density(
-                    batch.action.double().numpy(), centre.double().numpy()
-                )
-                columns = comparison.of_densities(batch, table, where, drawn, density)
-                tally.add(batch.action, torch.ones(len(batch), 1), drawn[:, None])
-            else:
-                where = view.following(actor, where, batch)
-                columns = comparison.of_choices(table, batch, where)
-                tally.add(batch.action, where.policy, batch.candidates)
+            where, columns = reading(batch, table)
             columns["outcomes"] = _outcomes(table, manifest.metrics)
             left = torch.from_numpy(episodes.clock.end - episodes.elapsed.take(rows, mode="clip"))
             for name, predict in predictors.items():
@@ -139,23 +179,13 @@ class HeldOut:
                 found[name][rows] = column
             advance(len(batch))
         found = {name: column[:-1] for name, column in found.items()}
-        compared = replace(
-            episodes,
-            log_ratio=found["log_ratio"],
-            unsupported=np.maximum(found["proven"], comparison.credence * found["suspected"])
-            if logger
-            else None,
-            is_fitted=self.rarest_probability is None,
-            fitted_ratio=episodes.total(found["fitted_ratio"]) if "fitted_ratio" in found else None,
-            smoothing=smoothing if view.is_continuous and smoothing > noise else None,
-        )
         return Page(
-            compared,
+            reading.finish(episodes, found),
             found["outcomes"],
             {name: found[f"{name} at logged"] for name in predictors},
             {name: found[f"{name} under policy"] for name in predictors},
             completions.astype(np.float64),
-            tally.shares(),
+            reading.tally.shares(),
         )
 
     def _read(self, *names: str) -> pa.Table:

@@ -18,7 +18,7 @@ from timeloom.rl.cpe.situations import View, merged
 from timeloom.rl.cpe.transitions import Situations, Transitions
 from timeloom.rl.loading.decoding import matrix
 
-_NEVER = 0.05
+NEVER = 0.05
 """An action counts as never taken if its fitted probability is below this share of an even one."""
 _BINS = 16
 _MOST_BINNED_VALUES = 2**24
@@ -140,7 +140,7 @@ class Comparison:
 
     def _least(self, even: Floats) -> Floats:
         """Actions as rare as logged ones are a matter for the weights."""
-        return np.minimum(_NEVER * even, np.inf if self.rarest is None else self.rarest / 2)
+        return np.minimum(NEVER * even, np.inf if self.rarest is None else self.rarest / 2)
 
     def _columns(
         self,

@@ -1,4 +1,4 @@
-"""Scores on the select split, by which checkpoints and models are ranked. They need no value model."""
+"""Scores on the select split, by which checkpoints and models are ranked. Few need a value model."""
 
 import math
 from dataclasses import replace
@@ -30,7 +30,10 @@ _MEMORY_MB = 128
 
 
 class Ranker:
-    """By weights where the log follows the policy well enough, and otherwise by simulation."""
+    """By weights where the log follows the policy well enough, and otherwise by simulation.
+
+    Episodes of slates are not simulated. With `shared` groundwork they get a value model, or else a tie.
+    """
 
     def __init__(
         self,
@@ -46,6 +49,7 @@ class Ranker:
         if not shared and clock.horizon is None and episodes.unseen_steps.any():
             reach = math.floor(episodes.elapsed.max() / (time_unit or 1)) + 1  # A log from a time window.
             self._held_out = HeldOut(dataset, "select", clock := replace(clock, horizon=reach))
+        self._fits_values = shared is not None
         self._groundworks = shared or Groundworks(
             dataset, clock, EvaluateSettings(seed=seed, fit_memory_mb=_MEMORY_MB)
         )
@@ -60,27 +64,27 @@ class Ranker:
         return {name: float(value) for name, value in found.items() if np.isfinite(value)}
 
     def _statistics(self, ground: Groundwork, model: Model) -> dict[str, float]:
-        held_out = self._held_out
-        logger = ground.logger if held_out.rarest_probability is None else None
-        page = held_out.page(ground.view, model, {"reward": ground.reward.predict}, logger)
+        reading = ground.reading(model, self._held_out, is_checked=False)
+        page = self._held_out.page(reading, {"reward": ground.reward.predict})
         episodes, bootstrap = page.episodes, Bootstrap(page.episodes, self._seed)
         # The reward model stands in for the values. `wdr` is consistent with any.
         at_logged, under_policy = page.at_logged["reward"][:, 0], page.under_policy["reward"][:, 0]
         scores = Scores(episodes, page.outcomes[:, 0], at_logged, under_policy, at_logged, under_policy)
-        logged, wdr = (
-            bootstrap(each(scores)) for each in (estimators.logged, estimators.weighted_doubly_robust)
+        logged, weights = (
+            bootstrap(estimators.logged(scores)),
+            measure_overlap(episodes, bootstrap).episode_weights,
         )
-        weights = measure_overlap(episodes, bootstrap).episode_weights
-        assert weights is not None
         is_whole = episodes.unseen_steps.mean() <= MAX_UNSEEN_SHARE * episodes.steps_left(0)
-        found = {
-            "cpe/logged": logged.value,
-            "cpe/step_dr": estimators.point_estimate(estimators.step_doubly_robust(scores), episodes),
-            "cpe/effective_sample_size": weights.effective_size,
-        }
-        if (weights.doubt or not is_whole) and (simulated := self._simulated(ground, model, scores)):
+        found, can_weight = {"cpe/logged": logged.value}, weights and not weights.doubt and is_whole
+        if weights:
+            found["cpe/step_dr"] = estimators.point_estimate(estimators.step_doubly_robust(scores), episodes)
+            found["cpe/effective_sample_size"] = weights.effective_size
+        if not can_weight and (simulated := self._simulated(ground, model, scores)):
             found["cpe/model_based"], found[CAUTIOUS] = simulated
+        elif not can_weight and ground.view.actions.slates:  # A step's reward would favour the myopic.
+            return found | {SCORE: logged.value}
         else:
+            wdr = bootstrap(estimators.weighted_doubly_robust(scores))
             found["cpe/wdr"], found[CAUTIOUS] = wdr.value, wdr.value - np.nan_to_num((wdr - logged).stderr)
         return found | {SCORE: _rounded(found[CAUTIOUS], logged, scores)}
 
@@ -89,6 +93,11 @@ class Ranker:
         if ground.is_one_step:
             value = estimators.point_estimate(estimators.direct(scores), scores.episodes)
             return value, value
+        if ground.view.actions.slates and self._fits_values:
+            reading, values = ground.reading(model, self._held_out, is_checked=False), ground.values(model)
+            page = self._held_out.page(reading, {"value": values.predict})
+            value = float(page.under_policy["value"][page.episodes.first, 0].mean())
+            return value, value - values.fits[0].margin / 2
         if isinstance(dynamics := ground.dynamics, str):
             return None
         starts, _ = self._held_out.starts(ground.view)

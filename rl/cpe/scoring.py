@@ -44,11 +44,11 @@ class Scorer:
     def __call__(self, model: Model) -> Scored:
         ground, held_out = self.groundworks(model), self.held_out
         with isolated_torch(self._settings.seed, 1, torch.device("cpu")):
-            models, logger = self._models(ground, model), ground.logger
+            models, reading = self._models(ground, model), ground.reading(model, held_out, is_checked=True)
             predictors = {name: each.predict for name, each in models.items()}
             completion = predictors.pop("logger", None)
             with progress("Scoring the logged steps", held_out.rows) as advance:
-                page = held_out.page(ground.view, model, predictors, logger, completion, advance)
+                page = held_out.page(reading, predictors, completion, advance)
         bootstrap = Bootstrap(page.episodes, self._settings.seed)
         extremes = torch.stack(ground.train.rewards.aminmax(dim=0), 1).tolist()
         with np.errstate(all="ignore"):
@@ -56,6 +56,8 @@ class Scorer:
                 replace(_scores(page, models, index, bootstrap), other_rewards=tuple(seen))
                 for index, seen in enumerate(extremes)
             ]
+        if ground.view.actions.slates:
+            outputs = [_doubted(each, self._settings.trust_extrapolation) for each in outputs]
         return Scored(self._simulated(ground, model, outputs), page.shares)
 
     def _models(self, ground: Groundwork, model: Model) -> dict[str, _Model]:
@@ -68,7 +70,7 @@ class Scorer:
         return models | (_heads(ground, model) if uses_heads else {})
 
     def _simulated(self, ground: Groundwork, model: Model, outputs: list[Scores]) -> list[Scores]:
-        if ground.is_one_step:  # The dynamics of one step are its reward.
+        if ground.is_one_step and not ground.view.actions.slates:  # One step's dynamics are its reward.
             first = self.held_out.episodes.first
             return [
                 each
@@ -104,6 +106,19 @@ class Scorer:
             )
             for output, each in enumerate(outputs)
         ]
+
+
+def _doubted(scores: Scores, is_trusted: bool) -> Scores:
+    """Most slates are never logged, so a small error on held-out rows says little about the policy's."""
+    doubt = (
+        "it extrapolates to slates that the log may never show. To accept that, set trust_extrapolation=true"
+    )
+    if scores.episodes.log_ratio is None:
+        doubt = "the log lacks true probabilities of its slates, so nothing can check the model"
+    elif is_trusted:
+        return scores
+    value, reward = (replace(fit, doubt=doubt) for fit in (scores.value_fit, scores.reward_fit))
+    return replace(scores, value_fit=value, reward_fit=reward)
 
 
 def _heads(ground: Groundwork, model: Model) -> dict[str, _Model]:
@@ -144,6 +159,9 @@ def _scores(page: Page, models: dict[str, _Model], output: int, bootstrap: Boots
         scores = replace(
             scores, rest_logged=page.completions[:, output] - own, logged_fit=models["logger"].fits[output]
         )
+
+    if episodes.log_ratio is None:
+        return scores
 
     def checked(name: str, error: Statistic) -> Fit:
         """The policy and these models share their training rows, so only held-out ones show a shared luck."""

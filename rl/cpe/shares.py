@@ -35,6 +35,11 @@ class Tally:
             logged = self._by_range(action[:, None], torch.ones(len(action), 1))
             self._counts += torch.stack([logged, self._by_range(candidates, policy)])
 
+    def add_slates(self, shown: Tensor, candidates: Tensor) -> None:
+        """`shown` is [2, rows, candidates]: each one's share of the logged slate, and of the policy's."""
+        self._rows += len(candidates)
+        self._counts += torch.stack([self._by_range(candidates, each) for each in shown])
+
     def shares(self) -> list[ActionShare]:
         found = zip(self._names, *(self._counts / self._rows).tolist(), strict=True)
         return [ActionShare(action=name, logged=logged, target=target) for name, logged, target in found]

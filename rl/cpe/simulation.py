@@ -91,10 +91,3 @@ def simulate(
     by_start = torch.zeros(min(walks, len(starts)), returns.shape[-1]).index_add(0, start, returns.mean(0))
     fits = [Fit(margin, dynamics.doubt, *sides) for margin, *sides in zip(margins, below, above, strict=True)]
     return Simulated((by_start / start.bincount()[:, None]).double().numpy(), fits, unknown)
-
-
-def draw(chances: Tensor, generator: torch.Generator) -> Tensor:
-    """A place on the last axis, by the same random numbers for every member. Never one of chance 0."""
-    edges = chances.cumsum(-1)
-    uniform = 1 - torch.rand(*chances.shape[1:-1], 1, generator=generator)
-    return (edges < uniform * edges[..., -1:]).sum(-1)

@@ -140,6 +140,12 @@ class View:
             return self.beside(where, decided)
         return replace(where, policy=merged(decided, action, allowed, candidates))
 
+    def under(self, model: Model, data: Transitions, raw: Batch) -> Transitions:
+        """`data`, which shows the rows of `raw`, with `model` as its policy."""
+        actor = self.actor(model)
+        now = self.following(actor, data.now, raw)
+        return replace(data, now=now, next=self.following(actor, data.next, raw, later=True))
+
     def beside(self, where: Situations, actions: Tensor) -> Situations:
         """`where` with a second choice, which is the policy: these raw continuous actions."""
         assert where.candidates is not None

@@ -13,7 +13,7 @@ import numpy as np
 from scipy.sparse import csr_array
 from scipy.special import gammaln
 
-from timeloom.rl.cpe.clock import Floats, Ints
+from timeloom.rl.cpe.clock import Bools, Floats, Ints
 
 MAX_SLATES = 10_000
 MAX_CELLS = 128
@@ -42,6 +42,22 @@ def step_chances(weights: Floats, slates: Ints) -> Floats:
     return chances
 
 
+def pseudo_inverse(
+    marginals: Floats, slate: Ints, candidates: Ints, is_uniform: Bools, weights: Floats | None
+) -> Floats | None:
+    """[rows] None if a row's logger is uneven, and either lacks `weights` or is too large to enumerate."""
+    found, uneven = uniform_weights(marginals, slate, candidates), ~is_uniform
+    if not uneven.any():
+        return found
+    shapes = set(zip(candidates[uneven].tolist(), (slate[uneven] >= 0).sum(1).tolist(), strict=True))
+    if weights is None or any(
+        math.prod(each) > MAX_CELLS or math.perm(*each) > MAX_SLATES for each in shapes
+    ):
+        return None
+    found[uneven] = enumerated_weights(marginals[uneven], slate[uneven], candidates[uneven], weights[uneven])
+    return found
+
+
 def uniform_weights(marginals: Floats, slate: Ints, candidates: Ints) -> Floats:
     """[rows] In closed form, for a logger to which all of a row's slates are alike."""
     shown, item = slate >= 0, slate.clip(0)
@@ -53,12 +69,8 @@ def uniform_weights(marginals: Floats, slate: Ints, candidates: Ints) -> Floats:
     return np.asarray(1 + (candidates - 1) * (in_place + items))
 
 
-def can_enumerate(candidates: int, length: int) -> bool:
-    return candidates * length <= MAX_CELLS and math.perm(candidates, length) <= MAX_SLATES
-
-
 def enumerated_weights(marginals: Floats, slate: Ints, candidates: Ints, weights: Floats) -> Floats:
-    """[rows] For a logger that draws in proportion to `weights`. Each row must pass `can_enumerate`."""
+    """[rows] For a logger that draws in proportion to `weights`."""
     found, shapes = np.empty(len(slate)), np.column_stack([candidates, (slate >= 0).sum(1)])
     for count, length in np.unique(shapes, axis=0).tolist():
         alike = np.flatnonzero((shapes == (count, length)).all(1))

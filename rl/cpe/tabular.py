@@ -8,9 +8,10 @@ from torch import Tensor
 
 from timeloom.rl.batch import Batch
 from timeloom.rl.cpe.ensemble import MEMBERS, unit_weights
-from timeloom.rl.cpe.simulation import Step, draw
+from timeloom.rl.cpe.simulation import Step
 from timeloom.rl.cpe.situations import Actor, View
 from timeloom.rl.cpe.transitions import Transitions
+from timeloom.rl.next_states import draw
 
 _MOST_ROWS = 200_000
 _MOST_UNIQUE = 0.1
