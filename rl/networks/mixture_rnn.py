@@ -1,0 +1,73 @@
+"""The MDN-RNN's network (Ha and Schmidhuber 2018), with what it keeps of the log."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import one_hot
+
+from timeloom.pipeline.errors import UsageError
+from timeloom.rl.networks.state_mixture import StateMixture
+from timeloom.rl.preprocessing import Preprocessor
+from timeloom.rl.task import Task
+
+MAX_INPUTS = 2048
+"""Dense features and actions together."""
+MOST_STARTS = 1024
+
+_END_GAIN = 4
+"""An end is often certain, and its logit must get far from 0 soon."""
+
+
+class Forecast(NamedTuple):
+    """Of each step in [rows, time]."""
+
+    next_state: Tensor
+    """With two more axes, for `StateMixture`."""
+    reward: Tensor
+    going_on: Tensor
+    """The logit of the chance that the step is not terminal."""
+
+
+class MixtureRnn(nn.Module):
+    def __init__(self, task: Task, hidden: int, layers: int, components: int) -> None:
+        super().__init__()
+        self._names = len(task.actions.names)
+        given = sum(not each.is_list for each in task.features) + self._names + len(task.actions.features)
+        if given > MAX_INPUTS:
+            raise UsageError(
+                f"mdn_rnn takes up to {MAX_INPUTS:,} features and actions together, and these are {given:,}"
+            )
+        self.states, self.actions = Preprocessor(task.features), Preprocessor(task.actions.features)
+        self.mixture = StateMixture(task)
+        inputs = self.states.width + self.mixture.input_width + self._names + self.actions.width + 1
+        self.lstm = nn.LSTM(inputs, hidden, layers, batch_first=True)
+        self.head = nn.Linear(hidden, 2 + components * self.mixture.width)
+        self.reward_centre, self.reward_scale = nn.Buffer(torch.zeros(())), nn.Buffer(torch.ones(()))
+        self.can_end = nn.Buffer(torch.tensor(True))
+        # As bits, because weights are averaged and must be finite, and a state may have missing features.
+        self._starts = nn.Buffer(torch.zeros(MOST_STARTS, self.states.raw_width, dtype=torch.int32))
+        self._start_flags = nn.Buffer(
+            torch.zeros(MOST_STARTS, len(self.mixture.flag_moves), dtype=torch.bool)
+        )
+        self._start_count = nn.Buffer(torch.tensor(0))
+
+    @property
+    def starts(self) -> tuple[Tensor, Tensor]:
+        """Raw first states of logged episodes, and their flags."""
+        return self._starts[: self._start_count].view(torch.float32), self._start_flags[: self._start_count]
+
+    def keep_starts(self, state: Tensor, flags: Tensor) -> None:
+        self._start_count.fill_(count := min(len(state), MOST_STARTS))
+        self._starts[:count], self._start_flags[:count] = state[:count].view(torch.int32), flags[:count]
+
+    def forward(self, state: Tensor, flags: Tensor, action: Tensor, is_first: Tensor) -> Forecast:
+        """From raw [rows, time, ...]. The memory starts empty. `is_first` marks an episode's first step."""
+        chosen = one_hot(action, self._names) if self._names else self.actions(action)
+        inputs = [self.states(state), self.mixture.inputs(state, flags), chosen, is_first[..., None]]
+        memory, _ = self.lstm(torch.cat(inputs, -1))
+        found = self.head(memory)
+        next_state = found[..., 2:].unflatten(-1, (-1, self.mixture.width))
+        return Forecast(
+            next_state, self.reward_centre + self.reward_scale * found[..., 0], _END_GAIN * found[..., 1]
+        )
