@@ -40,7 +40,7 @@ _REPEATED = (*_KEYS, "ds", *STATE_COLUMNS, "possible_actions")
 
 def as_requests(source: Source) -> DataFrame:
     """Every column that a policy reads is there, and a number that is not finite is missing."""
-    rows = _with_inputs(source.frame, source.action_kind)
+    rows = with_inputs(source.frame, source.action_kind)
     finite = {
         "state_features": _finite(F.col("state_features")),
         STATE_COLUMNS[2]: F.transform_values(STATE_COLUMNS[2], lambda _, scores: _finite(scores)),
@@ -103,7 +103,7 @@ def score(steps: DataFrame, decider: Decider, settings: PredictSettings) -> Data
     added = {"action_probability": logged_probability(kind)}
     if settings.split_by != "mdp_id":
         kept, added["unit"] = [name for name in kept if name.lower() != "unit"], F.col(UNIT)
-    rows = _with_inputs(steps, kind).select(
+    rows = with_inputs(steps, kind).select(
         *map(named, kept), *(value.alias(name) for name, value in added.items()), _input(decider.signature)
     )
     return _run(rows, decider).drop(CHOICE, VALUES).withColumnRenamed(PROBABILITY, "target_probability")
@@ -139,7 +139,7 @@ def _input(known: Signature) -> Column:
     return F.struct(*(sparse[name].alias(name) for name in names)).alias(INPUT)
 
 
-def _with_inputs(rows: DataFrame, kind: ActionKind) -> DataFrame:
+def with_inputs(rows: DataFrame, kind: ActionKind) -> DataFrame:
     wanted = {*STATE_COLUMNS, "action", "possible_actions", "slate", *OFFER} - set(rows.columns)
     absent = (column for column in columns(kind) if column.name in wanted)
     return rows.withColumns({each.name: F.lit(None).cast(from_arrow_type(each.type)) for each in absent})

@@ -189,14 +189,14 @@ def _check_fit(rows: DataFrame, names: Names, known: Signature) -> None:
         raise DataError(f"the table has none of the model's features: {absent}. Check --features or --map.")
     if absent:
         log.warning("No row has a value for these features of the model: %s", absent)
-    _check_texts({id: wanted[id] for id in present}, known.categories, names.categories)
+    check_texts({id: wanted[id] for id in present}, known.categories, names.categories)
     if known.action_kind in ("parametric", "slate"):
         entries = zip(known.action_ids, known.action_names, strict=True)
         named_in_table = {id: name for id, name in entries if id in names.action_features}
-        _check_texts(named_in_table, known.action_categories, names.action_categories)
+        check_texts(named_in_table, known.action_categories, names.action_categories)
 
 
-def _check_texts(features: dict[int, str], ours: Categories, theirs: Categories) -> None:
+def check_texts(features: dict[int, str], ours: Categories, theirs: Categories) -> None:
     for id, name in features.items():
         codes, found = ours.get(id, {}), theirs.get(id)
         if found and not codes:

@@ -15,9 +15,9 @@ from timeloom.pipeline.progress import log, progress
 from timeloom.pipeline.redistribute_settings import RedistributeSettings
 from timeloom.pipeline.spark.audit import refuse_errors
 from timeloom.pipeline.spark.conforming import columns_of
-from timeloom.pipeline.spark.decisions import _with_inputs
+from timeloom.pipeline.spark.decisions import with_inputs
 from timeloom.pipeline.spark.densifying import situation
-from timeloom.pipeline.spark.predicting import _check_texts
+from timeloom.pipeline.spark.predicting import check_texts
 from timeloom.pipeline.spark.shares import INPUT, SHARE, Scorer, Spreader
 from timeloom.pipeline.spark.sources.catalog import check_table_output, is_table
 from timeloom.pipeline.spark.sources.source import Source
@@ -87,7 +87,7 @@ def _spread(steps: Steps, model: StepModel, settings: RedistributeSettings) -> D
     sparse = situation("", F.col, "")
     inputs = F.struct(*(sparse[name].alias(name) for name in ("state", "action", "ids", "id_scores")))
     shared = (
-        _with_inputs(ordered, steps.source.action_kind)
+        with_inputs(ordered, steps.source.action_kind)
         .select(*map(named, carried), inputs.alias(INPUT))
         .mapInArrow(Spreader(model.scorer, model.layout, settings.remainder == "even"), schema)
     )
@@ -123,7 +123,7 @@ def _check_features(rows: DataFrame, source: Source, layout: Layout, settings: R
 
 
 def _check_categories(features: list[Feature], theirs: dict[int, dict[str, float]]) -> None:
-    _check_texts(
+    check_texts(
         {each.id: each.name for each in features}, {each.id: each.categories for each in features}, theirs
     )
 

@@ -16,7 +16,7 @@ from timeloom.rl.algorithms.synthetic_reward import SyntheticReward
 from timeloom.rl.model import Model
 from timeloom.rl.model_files import SavedModel
 from timeloom.rl.serving.step_scores import BatchScorer
-from timeloom.rl.serving.tracing import _GROSS_ERROR, _OPSET, _exporting
+from timeloom.rl.serving.tracing import GROSS_ERROR, OPSET, quiet_export
 from timeloom.rl.task import Task
 
 
@@ -39,22 +39,20 @@ class StepGraph(nn.Module):
 def export_scorer(saved: SavedModel) -> BatchScorer:
     log.info("Exporting the step scorer")
     graph, free = StepGraph(saved.model).eval(), {0: Dim.DYNAMIC, 1: Dim.DYNAMIC}
-    with _exporting(saved):
+    with quiet_export(saved):
         converted = torch.onnx.export(
             graph,
             _example(saved.model.task, 3, 5),
             input_names=["state", "action"],
             dynamic_shapes=(free, free),
-            opset_version=_OPSET,
+            opset_version=OPSET,
             verbose=False,
         )
         assert converted is not None
         scorer = BatchScorer(converted.model_proto.SerializeToString())
         state, action = _example(saved.model.task, 2, 7)  # Neither size is the traced one.
         found, wanted = scorer(state.numpy(), action.numpy()), graph(state, action).numpy()
-        if not np.allclose(
-            found, wanted, rtol=0, atol=_GROSS_ERROR * np.abs(wanted).max(initial=graph.scale)
-        ):
+        if not np.allclose(found, wanted, rtol=0, atol=GROSS_ERROR * np.abs(wanted).max(initial=graph.scale)):
             raise TimeloomError("under onnxruntime it gives other scores than the model does")
     return scorer
 

@@ -20,9 +20,9 @@ from timeloom.rl.serving.runtime import open_session
 from timeloom.rl.serving.settings import ONNX
 from timeloom.rl.serving.slate_graph import MAX_SLATE_SIZE
 
-_OPSET = 18
+OPSET = 18
 _TALKATIVE = ("torch.onnx", "onnxscript", "onnx_ir")
-_GROSS_ERROR = 1e-3
+GROSS_ERROR = 1e-3
 """Well above rounding: a file that is this far from its model is not the same policy."""
 
 
@@ -34,7 +34,7 @@ class Traced:
 
     def as_bytes(self, suffix: str) -> bytes:
         metadata = self.graph.signature.metadata()
-        with _exporting(self.saved):
+        with quiet_export(self.saved):
             if suffix == ONNX:
                 return _as_onnx(self.program, self.graph, metadata)
             return _as_pt2(self.program, metadata)
@@ -48,7 +48,7 @@ def trace(saved: SavedModel, sparse: bool = False) -> Traced:
             f"{MAX_SLATE_SIZE}. Train it on the top of each slate."
         )
     log.info("Exporting the policy")
-    with _exporting(saved):
+    with quiet_export(saved):
         graph = PolicyGraph(saved.model, signature_of(saved, sparse)).eval()
         free = {axis: Dim(axis) for axes in graph.axes.values() for axis in axes.values()}
         shapes = tuple({at: free[axis] for at, axis in axes.items()} for axes in graph.axes.values())
@@ -63,7 +63,7 @@ def _as_onnx(program: ExportedProgram, graph: PolicyGraph, metadata: dict[str, s
         input_names=list(graph.example),
         output_names=list(expected),
         dynamic_shapes=tuple(graph.axes.values()),
-        opset_version=_OPSET,
+        opset_version=OPSET,
         custom_translation_table={torch.ops.aten.sort.stable: _stable_sort},
         verbose=False,
     )
@@ -78,7 +78,7 @@ def _as_onnx(program: ExportedProgram, graph: PolicyGraph, metadata: dict[str, s
     inputs = {key: tensor.numpy() for key, tensor in graph.example.items()}
     found, wanted = open_session(content, "the export").run([name], inputs)[0], expected[name].numpy()
     scale = np.abs(wanted[wanted > np.finfo(np.float32).min]).max(initial=1)
-    if not np.allclose(found, wanted, rtol=0, atol=_GROSS_ERROR * scale):
+    if not np.allclose(found, wanted, rtol=0, atol=GROSS_ERROR * scale):
         raise TimeloomError(f"under onnxruntime it gives other values of `{name}` than the model does")
     return content
 
@@ -99,7 +99,7 @@ def _as_pt2(program: ExportedProgram, metadata: dict[str, str]) -> bytes:
 
 
 @contextmanager
-def _exporting(saved: SavedModel) -> Iterator[None]:
+def quiet_export(saved: SavedModel) -> Iterator[None]:
     """Torch's exporters warn about their own internals, and fail in pages."""
     loggers = {logger: logger.level for logger in map(logging.getLogger, _TALKATIVE)}
     try:
