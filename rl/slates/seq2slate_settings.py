@@ -48,8 +48,9 @@ class Seq2SlateSettings(TrainSettings):
     """Policy gradient: subtract a learned estimate of the reward."""
     baseline_warmup: NonNegativeInt = 0
     """Updates in which only the baseline learns."""
-    clamp: Clamp = "none"
-    """Off-policy: `universal` caps the probability ratio at `clamp_max`; `aggressive` zeroes larger ones."""
+    clamp: Clamp = "universal"
+    """`universal` caps the probability ratio at `clamp_max`, and `aggressive` zeroes a larger one.
+    Off-policy only: the other objectives have `none`."""
     clamp_max: PositiveFloat = 10.0
     """The largest ratio."""
     reward_function: str | None = None
@@ -63,9 +64,10 @@ class Seq2SlateSettings(TrainSettings):
 
     @model_validator(mode="before")
     @classmethod
-    def _pairwise_attention_sorts(cls, values: dict[str, object]) -> dict[str, object]:
-        sorts = values.get("objective") == "pairwise_attention"
-        return {"decoder": "encoder_score", **values} if sorts else values
+    def _defaults_follow_the_objective(cls, values: dict[str, object]) -> dict[str, object]:
+        if values.get("objective") == "pairwise_attention":
+            values = {"decoder": "encoder_score", **values}
+        return values if values.get("objective") in (None, "off_policy") else {"clamp": "none", **values}
 
     @model_validator(mode="after")
     def _network_fits(self) -> Self:
