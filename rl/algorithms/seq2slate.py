@@ -1,5 +1,7 @@
 """Seq2Slate (Bello et al. 2018): a transformer that orders candidates, and the five ways that it learns."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
@@ -52,8 +54,8 @@ class Seq2Slate(SlateAlgorithm[Seq2SlateSettings]):
             )
 
     @torch.no_grad()
-    def calibrate(self, batch: Batch) -> None:
-        if self.baseline is not None:
+    def survey(self, batches: Iterable[Batch]) -> None:
+        if self.baseline is not None and (batch := next(iter(batches), None)):
             self.baseline.offset.copy_(self._experience(batch, self._ranking(batch))[1].mean())
 
     def scorer(self, state: Tensor, allowed: Tensor, candidates: Tensor, values: Tensor) -> Scorer:
@@ -111,7 +113,7 @@ class Seq2Slate(SlateAlgorithm[Seq2SlateSettings]):
             return batch.action, batch.reward
         assert batch.allowed is not None
         assert batch.raw is not None
-        if self._rewards is None:  # A saved model is asked for its losses.
+        if self._rewards is None:  # Before training starts, or for a saved model's losses.
             self._rewards = FreshRewards(self.task, self.settings, batch.state.device)
         uniform = torch.rand(batch.action.shape, device=batch.action.device)
         lengths = (batch.action != NO_ACTION).sum(1)
