@@ -89,7 +89,7 @@ def _table(rows: Columns, id_prefix: str, ds: str | None, has_values: bool) -> p
         "sequence_number": step,
         "reward": reward,
         "action_probability": pa.array(chance, mask=chance == 0),
-        "logger_weights": _lists(rows["weights"], rows["allowed"], unknown=~rows["weights"].any(axis=1)),
+        "logger_weights": _lists(rows["weights"], rows["allowed"], unknown=rows["weights"].max(axis=1) == 0),
         "metrics": pa.MapArray.from_arrays(np.arange(len(step) + 1), pa.repeat("reward", len(step)), reward),
         "ds": pa.repeat(pa.scalar(ds, pa.string()), len(step)),
         "terminal": rows["terminal"],
