@@ -42,7 +42,9 @@ class MixtureRnn(nn.Module):
         self.mixture = StateMixture(task)
         inputs = self.states.width + self.mixture.input_width + self._names + self.actions.width + 1
         self.lstm = nn.LSTM(inputs, hidden, layers, batch_first=True)
-        self.head = nn.Linear(hidden, 2 + components * self.mixture.width)
+        self.next_state = nn.Linear(hidden, components * self.mixture.width)
+        # They also read the present step itself, because the likelihood's gradients take over the memory.
+        self.outcomes = nn.Sequential(nn.Linear(hidden + inputs, hidden), nn.ReLU(), nn.Linear(hidden, 2))
         self.reward_centre, self.reward_scale = nn.Buffer(torch.zeros(())), nn.Buffer(torch.ones(()))
         self.can_end = nn.Buffer(torch.tensor(True))
         # As bits, because weights are averaged and must be finite, and a state may have missing features.
@@ -64,10 +66,9 @@ class MixtureRnn(nn.Module):
     def forward(self, state: Tensor, flags: Tensor, action: Tensor, is_first: Tensor) -> Forecast:
         """From raw [rows, time, ...]. The memory starts empty. `is_first` marks an episode's first step."""
         chosen = one_hot(action, self._names) if self._names else self.actions(action)
-        inputs = [self.states(state), self.mixture.inputs(state, flags), chosen, is_first[..., None]]
-        memory, _ = self.lstm(torch.cat(inputs, -1))
-        found = self.head(memory)
-        next_state = found[..., 2:].unflatten(-1, (-1, self.mixture.width))
-        return Forecast(
-            next_state, self.reward_centre + self.reward_scale * found[..., 0], _END_GAIN * found[..., 1]
-        )
+        parts = [self.states(state), self.mixture.inputs(state, flags), chosen, is_first[..., None]]
+        inputs = torch.cat(parts, -1)
+        memory, _ = self.lstm(inputs)
+        next_state = self.next_state(memory).unflatten(-1, (-1, self.mixture.width))
+        reward, going_on = self.outcomes(torch.cat([memory, inputs], -1)).unbind(-1)
+        return Forecast(next_state, self.reward_centre + self.reward_scale * reward, _END_GAIN * going_on)
