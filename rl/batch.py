@@ -63,6 +63,8 @@ class Batch:
         return self.reward.shape[0]
 
     def __getitem__(self, rows: slice | Tensor) -> Self:
+        if isinstance(rows, Tensor) and rows.dtype == torch.int64 and rows.dim() == 1:
+            return self.map(lambda column: column.index_select(0, rows))  # Several times as fast.
         return self.map(lambda column: column[rows])
 
     def map(self, change: Callable[[Tensor], Tensor]) -> Self:
