@@ -6,53 +6,14 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 import torch
+from stages.inputs import write_dataset
 
-from timeloom.pipeline.artifacts import drafting
-from timeloom.pipeline.dataset import (
-    SPLITS,
-    Actions,
-    DatasetManifest,
-    Layout,
-    SplitSize,
-    Spread,
-    dataset_schema,
-)
-from timeloom.pipeline.features.feature import Feature
 from timeloom.rl import train
 
-ROWS, FEATURES, ACTIONS = 200_000, 32, 4
+ROWS, FEATURES = 200_000, 32
 TARGET = 5
 CASES = [("dqn", "discrete"), ("cql", "discrete"), ("sac", "continuous"), ("iql", "continuous")]
-
-
-def write_noise(folder: Path, kind: str) -> None:
-    """A dataset of random numbers: speed does not depend on what they are."""
-    random = np.random.default_rng(0)
-    vector = [Feature(id=i, name=str(i), type="continuous_action", low=-1, high=1) for i in range(ACTIONS)]
-    choices = {"names": [str(i) for i in range(ACTIONS)]} if kind == "discrete" else {"features": vector}
-    features = [Feature(id=i, name=str(i), type="continuous") for i in range(FEATURES)]
-    layout = Layout(features=features, actions=Actions(kind=kind, **choices))
-
-    def column(field: pa.Field) -> pa.Array:
-        if not pa.types.is_list(field.type):
-            return pa.array(random.integers(2, size=ROWS)).cast(field.type)
-        width = FEATURES if field.name.endswith("state") else ACTIONS
-        return pa.FixedSizeListArray.from_arrays(random.uniform(-1, 1, ROWS * width), width).cast(field.type)
-
-    empty = SplitSize(rows=0, episodes=0, terminal_rows=0, longest_episode=0)
-    splits = dict.fromkeys(SPLITS, empty) | {"train": empty.model_copy(update={"rows": ROWS})}
-    reward = Spread(low=0, high=1, mean=0.5, stddev=0.5)
-    with drafting(folder, DatasetManifest, overwrite=False) as draft:
-        with (draft.folder / "train/part.parquet").create() as file:
-            pq.write_table(pa.table({field.name: column(field) for field in dataset_schema(layout)}), file)
-        draft.publish(
-            DatasetManifest(
-                **dict(layout), dataset_id=kind, splits=splits, reward=reward, has_probabilities=False
-            )
-        )
 
 
 def steps_per_second(data: Path, model: Path, algorithm: str, graphs: bool, bf16: bool = False) -> float:
@@ -79,7 +40,7 @@ def main() -> None:
     gains = []
     with tempfile.TemporaryDirectory() as scratch:
         for kind in ("discrete", "continuous"):
-            write_noise(Path(scratch, kind), kind)
+            write_dataset(Path(scratch, kind), kind, ROWS, FEATURES)
         for algorithm, kind in CASES:
             plain, graphed, halved = (
                 steps_per_second(Path(scratch, kind), Path(scratch, "model"), algorithm, *way)
