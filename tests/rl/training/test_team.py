@@ -10,7 +10,7 @@ import pytest
 
 from timeloom.jobs import train_on_spark
 from timeloom.pipeline import UsageError
-from timeloom.rl import load_policy, train
+from timeloom.rl import train
 from timeloom.rl.model_files import load_model
 
 SMALL = {"network": {"hidden": [8]}, "device": "cpu", "batch_size": 16, "steps": 50, "log_every": 10}
@@ -96,9 +96,10 @@ def test_an_error_reaches_every_process(team):
     assert not (folder / "diverging").exists()
 
 
-def test_spark_starts_the_same_training(spark, team, random_logs, tmp_path):
-    result = train_on_spark(random_logs["discrete"], tmp_path, spark=spark, spark_tasks=2, **DQN)
+def test_spark_starts_the_same_training(spark, random_logs, tmp_path):
+    result = train_on_spark(random_logs["discrete"], tmp_path / "two", spark=spark, spark_tasks=2, **DQN)
     assert result["processes"] == 2
-    assert load_policy(tmp_path).model_id == result["model_id"] == team[1]["dqn"]["model_id"]
+    train(random_logs["discrete"], tmp_path / "one", **DQN | {"batch_size": 32})
+    assert_same_weights(tmp_path / "two", tmp_path / "one")
     with pytest.raises(UsageError, match="999 tasks must run at once"):
         train_on_spark(random_logs["discrete"], tmp_path / "other", spark=spark, spark_tasks=999)
