@@ -114,7 +114,7 @@ def _difference(what: str, ours: Sequence[Feature], theirs: Sequence[Feature]) -
 
 def _places(actions: ArrayLike, rows: int, names: list[str]) -> NDArray[np.int64]:
     given = checked_array("actions", actions, object, (rows,))
-    known = {**{place: place for place in range(len(names))}, **{name: at for at, name in enumerate(names)}}
+    known: dict[object, int] = {key: place for place, name in enumerate(names) for key in (place, name)}
     places = np.array([known.get(each, -1) if np.isscalar(each) else -1 for each in given], np.int64)
     if len(unknown := np.flatnonzero(places < 0)):
         first = given[unknown[0]]
