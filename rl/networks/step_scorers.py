@@ -163,7 +163,8 @@ class _Windows(nn.Module):
         self.layers = nn.Sequential(*layers, nn.Flatten(), head)
 
     def forward(self, steps: Tensor) -> Tensor:
-        return self.layers.forward(self._windows(steps).flatten(0, 1)).view(steps.shape[:2])
+        scores: Tensor = self.layers(self._windows(steps).flatten(0, 1))
+        return scores.view(steps.shape[:2])
 
     def ragged(self, steps: Tensor, valid: Tensor) -> Tensor:
         scores = self.layers(self._windows(steps)[valid])[:, 0]
@@ -203,7 +204,8 @@ class _Recurrent(nn.Module):
         self.head = mlp(size * (1 + both), (), 1, network)
 
     def forward(self, steps: Tensor) -> Tensor:
-        return self.head.forward(self.lstm(steps)[0])[..., 0]
+        scores: Tensor = self.head(self.lstm(steps)[0])
+        return scores[..., 0]
 
     def ragged(self, steps: Tensor, valid: Tensor) -> Tensor:
         packed = rnn.pack_padded_sequence(steps, valid.sum(1).cpu(), batch_first=True, enforce_sorted=False)
@@ -226,11 +228,12 @@ class _Attentive(nn.Module):
     def forward(self, steps: Tensor) -> Tensor:
         items = self.entry(functional.pad(steps, (0, 0, 1, 0)))
         encoded = self.encoder(items, positions=sinusoids(*items.shape[1:]).to(items.device))
-        return self.head.forward(encoded[:, 1:])[..., 0]
+        scores: Tensor = self.head(encoded[:, 1:])
+        return scores[..., 0]
 
     def ragged(self, steps: Tensor, valid: Tensor) -> Tensor:
         scores, lengths = steps.new_zeros(valid.shape), valid.sum(1)
-        for length in lengths.unique().tolist():  # Episodes of one length need no mask.
+        for length in sorted(set(lengths.tolist())):  # Episodes of one length need no mask.
             alike = (lengths == length).nonzero()[:, 0]
             scores[alike, :length] = self(steps[alike, :length])
         return scores
