@@ -11,6 +11,7 @@ from timeloom.pipeline.settings import parse_settings
 from timeloom.pipeline.storage import PathLike
 from timeloom.rl.cpe.clock import Clock
 from timeloom.rl.cpe.groundwork import Groundworks
+from timeloom.rl.cpe.page import HeldOut
 from timeloom.rl.cpe.ranking import CAUTIOUS, SCORE, Ranker, whole_episode
 from timeloom.rl.cpe.reliability import Trust
 from timeloom.rl.cpe.report import Candidate, Report, Rival, build_report, publish_report
@@ -20,8 +21,6 @@ from timeloom.rl.model_files import SavedModel, load_model
 from timeloom.rl.serving.guardrails import judge_guardrails
 from timeloom.rl.serving.slate_graph import needs_candidate_values
 from timeloom.rl.task import Task
-
-_LOGGED_LENGTHS = "In each row the policy is taken to fill as many positions as the logger did."
 
 
 def evaluate(
@@ -64,11 +63,22 @@ def _judge(scorer: Scorer, saved: SavedModel, baseline: SavedModel | None) -> Re
         "model_id": saved.model_id,
         "dataset_id": manifest.dataset_id,
         "ds_range": manifest.ds_range,
-        "reasons": report.reasons + [_LOGGED_LENGTHS] * bool(manifest.actions.slates),
+        "reasons": report.reasons + (_slate_caveats(scorer.held_out) if manifest.actions.slates else []),
         "action_shares": scored.shares,
         "guardrails": judge_guardrails(report.model_dump(mode="json")["metrics"], settings.guardrails),
     }
     return report.model_copy(update=further)
+
+
+def _slate_caveats(held_out: HeldOut) -> list[str]:
+    episodes = held_out.episodes
+    caveats = ["In each row the policy is taken to fill as many positions as the logger did."]
+    if held_out.rows > len(episodes.first) and (episodes.clock.gamma == 0 or episodes.is_one_step):
+        caveats.append(
+            "With this gamma and horizon only an episode's first slate counts, so nothing here is a "
+            "long-term gain. Set --gamma and --horizon to judge whole episodes."
+        )
+    return caveats
 
 
 def _rank(groundworks: Groundworks, models: list[SavedModel]) -> tuple[SavedModel, list[Candidate]]:
