@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from timeloom.pipeline.dataset import NO_ACTION
-from timeloom.pipeline.errors import DataError
+from timeloom.pipeline.errors import DataError, UsageError
 from timeloom.rl.algorithms.algorithm import Losses
 from timeloom.rl.batch import Batch
 from timeloom.rl.networks.ranker import Baseline, Decoding, FixedScores, Ranker
@@ -20,16 +20,19 @@ from timeloom.rl.slates.seq2slate_settings import Seq2SlateSettings
 from timeloom.rl.task import Task
 
 _SAMPLING = PolicySettings(kind="softmax")
+_MOST_WEIGHTS = 2**28
+"""Of attention, in one batch. With what the gradient keeps, that is about 4 GB."""
 
 
 class Seq2Slate(SlateAlgorithm[Seq2SlateSettings]):
     settings_class = Seq2SlateSettings
-    defaults = {"steps": 1_000, "batch_size": 256}
+    defaults = {"steps": 1_000, "average_steps": 100}
     scores_are_values = False
     bootstraps = False
 
     def __init__(self, task: Task, settings: Seq2SlateSettings) -> None:
         super().__init__(task, settings)
+        _check_size(self.slates.most_candidates, settings)
         self.needs_probabilities = settings.objective == "off_policy"
         self.needs_raw = settings.draws_slates
         self.can_be_captured = not (settings.draws_slates or settings.baseline_warmup)
@@ -119,3 +122,13 @@ class Seq2Slate(SlateAlgorithm[Seq2SlateSettings]):
         lengths = (batch.action != NO_ACTION).sum(1)
         slates, _ = draw_slates(ranking.after, batch.allowed, _SAMPLING, uniform, lengths)
         return slates, self._rewards(batch.raw, slates) / self.reward_scale
+
+
+def _check_size(candidates: int, settings: Seq2SlateSettings) -> None:
+    rows = _MOST_WEIGHTS // (candidates**2 * settings.heads * settings.layers)
+    if settings.batch_size > rows:
+        fix = f"Set batch_size={rows} or less, and raise accumulate" if rows else "Shortlist them first"
+        raise UsageError(
+            f"a row has {candidates:,} candidates, and attention compares each two: "
+            f"a batch of {settings.batch_size:,} would not fit in memory. {fix}."
+        )

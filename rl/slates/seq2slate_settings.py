@@ -4,6 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, model_validator
 
+from timeloom.pipeline.features.settings import Text
 from timeloom.pipeline.settings import Settings
 from timeloom.rl.settings import TrainSettings
 
@@ -22,7 +23,7 @@ _ONLY_FOR = {
 
 
 class RewardTerm(Settings):
-    path: str
+    path: Text
     """A saved `reward` model of slates."""
     weight: float = 1.0
     """Multiplies its prediction, after the power."""
