@@ -19,9 +19,9 @@ from timeloom.pipeline.spark.decisions import with_inputs
 from timeloom.pipeline.spark.densifying import situation
 from timeloom.pipeline.spark.predicting import check_texts
 from timeloom.pipeline.spark.shares import INPUT, SHARE, Scorer, Spreader
-from timeloom.pipeline.spark.sources.catalog import check_table_output, is_table
+from timeloom.pipeline.spark.sources.catalog import check_table_output
 from timeloom.pipeline.spark.sources.source import Source
-from timeloom.pipeline.spark.stages import Table, _tables, _write_folder, _write_tables, audited, session_for
+from timeloom.pipeline.spark.stages import Table, audited, output_tables, session_for, write_timeline
 from timeloom.pipeline.spark.steps import Steps
 from timeloom.pipeline.spark.working import FATE, HAS_NEXT, STATE_COLUMNS, has_entries, holds, is_kept, named
 from timeloom.pipeline.storage import PathLike
@@ -57,7 +57,7 @@ def redistribute_table(
     overwrite: bool,
 ) -> dict[str, Any]:
     with session_for(spark, settings, source, output) as session:
-        for name in _tables(output, settings):
+        for name in output_tables(output, settings):
             check_table_output(session, name, ds_range=settings.days(), overwrite=overwrite)
         with audited(session, source, settings) as (steps, found):
             _check_kind(steps.source, model.layout.actions)
@@ -69,9 +69,7 @@ def redistribute_table(
             with progress("Redistributing"):
                 recorded = _Recorded(**dict(settings), redistributed_by=model.model_id)
                 spread = replace(steps, frame=_spread(steps, model, settings), settings=recorded)
-                quarantine = (_write_tables if is_table(output) else _write_folder)(
-                    spread, found, output, overwrite
-                )
+                quarantine = write_timeline(spread, found, output, overwrite)
     notes = found.result["notes"]
     if cut := found.totals.episodes - found.totals.terminal_rows:
         notes = [*notes, f"{cut:,} episodes have no terminal step, and keep the total that was logged so far"]

@@ -56,13 +56,17 @@ def timeline(
     if not is_table(output):
         check_output(output, TimelineManifest, overwrite)
     with session_for(spark, chosen, source, output) as session:
-        for name in _tables(output, chosen):
+        for name in output_tables(output, chosen):
             check_table_output(session, name, ds_range=chosen.days(), overwrite=overwrite)
         with audited(session, source, chosen) as (steps, found):
             refuse_errors(found, chosen.on_bad_rows)
             with progress("Writing the timeline"):
-                write = _write_tables if is_table(output) else _write_folder
-                return found.result | {"quarantine": write(steps, found, output, overwrite)}
+                return found.result | {"quarantine": write_timeline(steps, found, output, overwrite)}
+
+
+def write_timeline(steps: Steps, found: Audit, output: PathLike, overwrite: bool) -> str | None:
+    """Publish the kept rows, and say where those with errors are, if there are any."""
+    return (_write_tables if is_table(output) else _write_folder)(steps, found, output, overwrite)
 
 
 def _manifest(steps: Steps, found: Audit) -> TimelineManifest:
@@ -87,7 +91,7 @@ def _write_folder(steps: Steps, found: Audit, output: PathLike, overwrite: bool)
 
 def _write_tables(steps: Steps, found: Audit, output: PathLike, overwrite: bool) -> str | None:
     """The side table is written even if it gets no rows, since that clears those of an earlier run."""
-    name, *side = _tables(output, steps.settings)
+    name, *side = output_tables(output, steps.settings)
     manifest, days = _manifest(steps, found), steps.settings.days()
     if side:
         bad = steps.quarantine().withColumn("ds", F.coalesce("ds", F.lit(days[0] or days[1])))
@@ -97,7 +101,7 @@ def _write_tables(steps: Steps, found: Audit, output: PathLike, overwrite: bool)
     return side[0] if found.totals.quarantined_rows else None
 
 
-def _tables(output: PathLike, settings: ValidateSettings) -> list[str]:
+def output_tables(output: PathLike, settings: ValidateSettings) -> list[str]:
     """The catalog tables that a run writes: the timeline, and perhaps its side table."""
     if not is_table(output):
         return []
