@@ -1,6 +1,9 @@
-"""Writes reference.md from the schema and the settings classes: make docs."""
+"""Writes reference.md from the schema and the settings, and api.md from the public names: make docs."""
 
+import importlib
+import inspect
 import json
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
@@ -9,6 +12,7 @@ import pyarrow as pa
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
+from timeloom.jobs.distributing import SparkTrainSettings
 from timeloom.jobs.run_config import RunConfig
 from timeloom.pipeline.collection.settings import (
     CollectSettings,
@@ -19,15 +23,16 @@ from timeloom.pipeline.collection.settings import (
 from timeloom.pipeline.etl_settings import PrepareSettings, TimelineSettings, ValidateSettings
 from timeloom.pipeline.features.settings import ReagentFileSettings
 from timeloom.pipeline.predict_settings import PredictSettings
+from timeloom.pipeline.redistribute_settings import RedistributeSettings
 from timeloom.pipeline.replay.settings import PrioritizedSettings, ReplaySettings
-from timeloom.pipeline.schema import columns
+from timeloom.pipeline.samples.generator import SampleSettings
+from timeloom.pipeline.samples.sampling import SAMPLES, generator_of
+from timeloom.pipeline.schema import SLATE_COLUMNS, Column, columns
 from timeloom.rl.algorithms.registry import ALGORITHMS, algorithm_class
 from timeloom.rl.cpe.settings import EvaluateSettings, ScoreSettings
 from timeloom.rl.serving.settings import ExportSettings, PublishSettings
 from timeloom.rl.settings import TrainSettings
 from timeloom.rl.study.settings import StudySettings
-
-PAGE = Path(__file__).with_suffix(".md")
 
 INTRODUCTION = """\
 # Reference: columns and settings
@@ -37,19 +42,47 @@ INTRODUCTION = """\
 A setting is a keyword argument in Python, `--set key=value` on the command line, and a key of the stage's
 section in a run config. A dot stands for nesting: `network.hidden` is `network={"hidden": ...}` in Python."""
 
+API_INTRODUCTION = """\
+# The Python API
+
+`make docs` writes this page from the code.
+
+These names, the commands, the flags, the settings and the JSON keys keep working in later releases.
+Every other module is private. A function that [a command](run.md) wraps returns what `--json` prints. Its
+`**settings` are in [the reference](reference.md), and a path may be a URL. `help()` has the types and the
+rest of each description."""
+
+PACKAGES = {
+    "timeloom.pipeline": "Needs neither a JVM nor torch.",
+    "timeloom.pipeline.spark": "Needs a JVM or Spark Connect, and no torch. A `source` may be a DataFrame.",
+    "timeloom.rl": "Needs no JVM. `Predictor` and `evaluate_scores` need no torch either.",
+    "timeloom.jobs": "Joins the two.",
+}
+METHODS = {
+    "Policy": ("__call__", "slates", "slate_probability"),
+    "Predictor": ("decide",),
+    "PrioritizedReplayBuffer": ("add", "sample", "update_priorities"),
+    "ReplayBuffer": ("add", "append", "sample", "transitions"),
+    "RewardModel": ("__call__",),
+}
+"""Those that are meant for users."""
+
 SECTIONS: dict[str, type[BaseModel]] = {
     "collect": CollectSettings,
+    "sample": SampleSettings,
     "validate": ValidateSettings,
     "timeline": TimelineSettings,
     "prepare": PrepareSettings,
     "features": ReagentFileSettings,
     "train": TrainSettings,
+    "train --spark-tasks": SparkTrainSettings,
     "evaluate": EvaluateSettings,
     "evaluate --scores": ScoreSettings,
     "rollout": RolloutSettings,
     "export": ExportSettings,
     "publish": PublishSettings,
     "predict": PredictSettings,
+    "redistribute": RedistributeSettings,
     "study": StudySettings,
     "import-minari": MinariImportSettings,
     "export-minari": MinariExportSettings,
@@ -59,24 +92,62 @@ SECTIONS: dict[str, type[BaseModel]] = {
 }
 
 
-def page() -> str:
-    parts = [INTRODUCTION, "## Logs and timelines", column_table()]
+def pages() -> dict[Path, str]:
+    parts = {"reference.md": reference(), "api.md": api()}
+    return {Path(__file__).with_name(name): "\n\n".join(each) + "\n" for name, each in parts.items()}
+
+
+def reference() -> Iterator[str]:
+    yield INTRODUCTION
+    yield "## Logs and timelines"
+    yield column_table(columns("discrete"), columns("continuous"))
+    yield "### Slate logs"
+    slates = {column.name for column in columns("slate")}
+    absent = ", ".join(f"`{column.name}`" for column in columns("discrete") if column.name not in slates)
+    yield f"A table of [slates](slate-logs.md) has these in place of {absent}."
+    yield column_table(SLATE_COLUMNS)
     for title, settings in SECTIONS.items():
-        parts += [f"## {title}", *section(settings)]
+        yield f"## {title}"
+        yield from section(settings)
         if settings is TrainSettings:
-            parts += algorithm_sections()
-    return "\n\n".join(parts) + "\n"
+            yield from algorithm_sections()
+        if settings is SampleSettings:
+            yield from sample_sections()
 
 
-def column_table() -> str:
+def api() -> Iterator[str]:
+    yield API_INTRODUCTION
+    for package, needs in PACKAGES.items():
+        module, rows = importlib.import_module(package), []
+        for name in sorted(module.__all__, key=lambda name: (name[0].isupper(), name)):
+            thing = getattr(module, name)
+            rows.append(api_row(name, thing))
+            for method in METHODS.get(name, ()):
+                rows.append(api_row(f"{name}.{method}", getattr(thing, method)))
+        yield from (f"## {package}", needs, table(("Name", "What it is"), rows))
+
+
+def api_row(name: str, thing: Any) -> tuple[str, str]:
+    """The signature without its types, and the first paragraph without the names of private classes."""
+    summary = " ".join((inspect.getdoc(thing) or "").split("\n\n")[0].split())
+    summary = re.sub(r" (See|`settings` are those of) `\w+Settings`[^.]*\.", "", summary)
+    if isinstance(thing, type) and issubclass(thing, Exception):
+        return f"`{name}`", f"{summary} Exit status {thing.exit_status}."
+    given = inspect.signature(thing).parameters.values()
+    bare = [each.replace(annotation=each.empty) for each in given if each.name != "self"]
+    return f"`{name}{inspect.Signature(bare)}`", summary
+
+
+def column_table(*forms: Iterable[Column]) -> str:
+    """`forms` are the same columns, for different kinds of action."""
     rows = [
         (
-            f"`{column.name}`",
-            " or ".join(dict.fromkeys(f"`{type_name(each.type)}`" for each in (column, with_vectors))),
-            column.in_log,
-            column.meaning + (". A list with `multi_steps`" if column.per_step else ""),
+            f"`{same[0].name}`",
+            " or ".join(dict.fromkeys(f"`{type_name(each.type)}`" for each in same)),
+            same[0].in_log,
+            same[0].meaning + (". A list with `multi_steps`" if same[0].per_step else ""),
         )
-        for column, with_vectors in zip(columns("discrete"), columns("continuous"), strict=True)
+        for same in zip(*forms, strict=True)
     ]
     return table(("Column", "Type", "In a log", "Meaning"), rows)
 
@@ -94,16 +165,17 @@ def section(settings: type[BaseModel]) -> Iterator[str]:
     titles = {kind: title for title, kind in SECTIONS.items()}
     parent = next((kind for kind in settings.__mro__[1:] if kind in titles), None)
     own = [name for name in settings.model_fields if not parent or name not in parent.model_fields]
-    if parent and parent is not TrainSettings:
+    if parent and parent not in (TrainSettings, SampleSettings):
         yield f"Those of `{titles[parent]}`, and:"
     yield table(("Setting", "Default", "Meaning"), setting_rows(settings, own))
 
 
 def algorithm_sections() -> Iterator[str]:
-    for name, kinds in ALGORITHMS.items():
-        for kind in kinds:
-            algorithm = algorithm_class(name, kind)
-            yield f"### {name}, for {kind} actions"
+    for name, places in ALGORITHMS.items():
+        classes = {place: [kind for kind in places if places[kind] == place] for place in places.values()}
+        for kinds in classes.values():
+            algorithm, actions = algorithm_class(name, kinds[0]), f"{' or '.join(kinds)} actions"
+            yield f"### {name}, for {actions}" if len(classes) > 1 else f"### {name}\n\nFor {actions}."
             if algorithm.settings_class is TrainSettings:
                 yield "It has no settings of its own."
             else:
@@ -116,6 +188,14 @@ def algorithm_sections() -> Iterator[str]:
                     yield f"{title}: {', '.join(assignments(values))}."
 
 
+def sample_sections() -> Iterator[str]:
+    for name in SAMPLES:
+        generator = generator_of(name)
+        yield f"### sample {name}"
+        yield " ".join(generator.__doc__.split("\n\n")[0].split())
+        yield from section(generator.Options)
+
+
 def setting_rows(
     settings: type[BaseModel], names: Iterable[str], prefix: str = ""
 ) -> Iterator[tuple[str, ...]]:
@@ -123,7 +203,11 @@ def setting_rows(
         field = settings.model_fields[name]
         if isinstance(field.default, BaseModel) and settings is not RunConfig:
             nested = type(field.default)
-            yield from setting_rows(nested, nested.model_fields, f"{prefix}{name}.")
+            if issubclass(settings, nested):
+                keys = ", ".join(f"`{each.alias or key}`" for key, each in nested.model_fields.items())
+                yield f"`{prefix}{name}`", "", f"Its own {keys}."
+            else:
+                yield from setting_rows(nested, nested.model_fields, f"{prefix}{name}.")
             continue
         meaning = " ".join((field.description or "").split())
         choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
@@ -156,4 +240,5 @@ def table(header: tuple[str, ...], rows: Iterable[tuple[str, ...]]) -> str:
 
 
 if __name__ == "__main__":
-    PAGE.write_text(page())
+    for path, text in pages().items():
+        path.write_text(text)

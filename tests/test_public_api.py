@@ -38,6 +38,7 @@ PROMISED = {
         "import_minari": "dataset output *overwrite= **settings",
         "load_buffer": "source",
         "rollout": "env policy **settings",
+        "sample": "name rows output *overwrite= **settings",
         "save_buffer": "buffer output *overwrite=",
         "write_reagent_file": "source output *overwrite= **settings",
     },
@@ -55,6 +56,8 @@ PROMISED = {
         "Policy": "saved",
         "Predictor": "file *seed=",
         "RefusedError": "",
+        "RewardModel": "model",
+        "WorldModel": "model time_limit=",
         "evaluate": "data model output= *overwrite= **settings",
         "evaluate_scores": "scores output= *overwrite= **settings",
         "export": "model output *overwrite= **settings",
@@ -64,8 +67,10 @@ PROMISED = {
     },
     "timeloom.jobs": {
         "predict": "model source output *spark= *overwrite= **settings",
+        "redistribute": "model source output *spark= *overwrite= **settings",
         "run": "config output *overwrite= **settings",
         "study": "config output *spark= *overwrite= **settings",
+        "train_on_spark": "data output *spark= *overwrite= *resume= **settings",
     },
 }
 
