@@ -35,7 +35,7 @@ def distribute(
             distributor = TorchDistributor(tasks, local_mode=False, use_gpu=use_gpu)
         except RuntimeError as error:
             raise UsageError(f"Spark cannot give each task a GPU: {error}") from None
-        status, result = json.loads(distributor.run(partial(_answer, work)))
+        status, result = json.loads(str(distributor.run(partial(_answer, work))))
     if status:
         raise ERRORS_BY_STATUS[status](result)
     return dict(result)

@@ -1,6 +1,5 @@
 """A dataset's shuffled rows, put back together as episodes or as windows of them."""
 
-import dataclasses
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from functools import partial
@@ -43,7 +42,8 @@ def read_sequences(
 
     def own(share: int, table: pa.Table, first_row: int) -> tuple[pa.Table, Batch]:
         keys, steps = table.select(_KEYS), decode(table, first_row)
-        steps = dataclasses.replace(steps, **dict.fromkeys(_choices(steps)))
+        if steps.candidates is not None:  # Their second axis would not be time.
+            steps.candidates = steps.next_candidates = steps.allowed = steps.next_allowed = None
         if shares == 1:
             return keys, steps
         is_own = hash_array(vector(table, "mdp_id")) % shares == share
@@ -57,11 +57,6 @@ def read_sequences(
         del parts
         if len(steps):
             yield from _regrouped(pa.concat_tables(keys), steps, window, random)
-
-
-def _choices(steps: Batch) -> tuple[str, ...]:
-    """The columns whose second axis is the candidate."""
-    return () if steps.candidates is None else ("candidates", "next_candidates", "allowed", "next_allowed")
 
 
 def _regrouped(

@@ -58,8 +58,8 @@ class Learner:
         self._descend: dict[bool, Callable[[Sequence[Batch]], list[str]]] = {
             delayed: partial(self._descend_on, delayed=delayed) for delayed in (False, True)
         }
-        parts = (model.algorithm, *self._descents.values())
-        if team.size == 1 and all(each.can_be_captured for each in parts):
+        is_fixed = team.size == 1 and model.algorithm.can_be_captured
+        if is_fixed and all(each.can_be_captured for each in self._descents.values()):
             self._descend = {delayed: Graphed(work) for delayed, work in self._descend.items()}
 
     def update(self, batches: Sequence[Batch], share: float = 1.0) -> None:

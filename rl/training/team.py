@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, distributed
+from torch.distributed.rendezvous import rendezvous
 
 from timeloom.pipeline.errors import ERRORS_BY_STATUS, TimeloomError
 from timeloom.pipeline.ranks import launched_rank
@@ -71,7 +72,7 @@ class Team:
         if not parts:
             return
         joined = self._sum(torch.cat([each.flatten() for each in parts]))
-        pieces = joined.split([each.numel() for each in parts])
+        pieces = torch.split(joined, [each.numel() for each in parts])
         for target, piece in zip((*gradients, *copied), pieces, strict=True):
             target.copy_(piece.view_as(target))
 
@@ -105,11 +106,11 @@ def joined_team() -> Iterator[Team]:
         return
     has_gpus = torch.cuda.is_available() and distributed.is_nccl_available()
     # torchrun's store outlives a process group, and one that reused its keys would read stale addresses.
-    store, *_ = next(distributed.rendezvous("env://", team.rank, team.size, timeout=_PATIENCE))
+    store, *_ = next(rendezvous("env://", team.rank, team.size, timeout=_PATIENCE))
     prefix = f"timeloom/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_GROUPS)}"
     distributed.init_process_group(
         "cpu:gloo,cuda:nccl" if has_gpus else "gloo",
-        store=distributed.PrefixStore(prefix, store),
+        store=distributed.PrefixStore(prefix, store),  # type: ignore[attr-defined]
         rank=team.rank,
         world_size=team.size,
         timeout=_PATIENCE,
