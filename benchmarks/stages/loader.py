@@ -9,7 +9,7 @@ from pathlib import Path
 
 from stages.inputs import write_dataset
 from stages.measuring import Plan, Result, Seconds, faster, flat_memory, in_new_process, medians, timed
-from stages.peer_petastorm import stock_batches
+from stages.peer_petastorm import seconds_a_row
 from timeloom.pipeline.dataset import Dataset
 from timeloom.rl.loading.batches import ShuffledBatches
 from timeloom.rl.loading.decoding import Decoder
@@ -25,10 +25,10 @@ CASES = {4: (200_000, 50), 100: (60_000, 15)}
 def rate(plan: Plan) -> Iterator[Result]:
     """Petastorm is so much slower that it reads only one of the files."""
     for width, (size, least) in CASES.items():
-        rows = plan.sized(size, 3 * BATCH)
+        rows = plan.sized(size, BATCH)
         with tempfile.TemporaryDirectory() as folder:
             data = write_dataset(Path(folder), "discrete", rows, width, FILES)
-            ours, peer = medians(plan, partial(timed, _epoch, data), partial(_stock_epoch, data, rows))
+            ours, peer = medians(plan, partial(timed, _epoch, data), partial(_stock_epoch, data))
         name = f"Loader, {width} features, beside Petastorm's `DataLoader`"
         yield faster(name, "rows", ours.each(rows * FILES), peer, least)
 
@@ -63,14 +63,6 @@ def _epoch(data: Path) -> None:
         assert sum(map(len, islice(batches, files.rows // BATCH))) > files.rows - BATCH
 
 
-def _stock_epoch(data: Path, rows: int) -> Seconds:
-    """For one row. The clock runs from the first batch to the last: starting takes it over a second."""
-    dataset, count = Dataset.open(data), rows // BATCH - 1
-    batches = stock_batches(dataset.files("train")[0].path, _decoder(dataset).columns, BATCH, THREADS)
-
-    def read() -> None:
-        assert sum(len(batch["state"]) for batch in islice(batches, count)) == count * BATCH
-
-    with closing(batches):
-        next(batches)
-        return timed(read).each(count * BATCH)
+def _stock_epoch(data: Path) -> Seconds:
+    dataset = Dataset.open(data)
+    return seconds_a_row(dataset.files("train")[0].path, _decoder(dataset).columns, BATCH, THREADS)

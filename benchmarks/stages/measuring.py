@@ -50,6 +50,14 @@ class Seconds(NamedTuple):
     wall: float
     cpu: float
 
+    @classmethod
+    def now(cls) -> "Seconds":
+        """The clocks of this process alone."""
+        return cls(time.perf_counter(), time.process_time())
+
+    def since(self, start: "Seconds") -> "Seconds":
+        return Seconds(self.wall - start.wall, self.cpu - start.cpu)
+
     def over(self, other: "Seconds") -> tuple[float, float]:
         return self.wall / other.wall, self.cpu / other.cpu
 

@@ -1,7 +1,7 @@
 """Petastorm's own reader, worker and `DataLoader`. Only what pyarrow has removed is filled in."""
 
 import importlib
-from collections.abc import Generator, Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -10,6 +10,8 @@ from unittest.mock import patch
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+
+from stages.measuring import Seconds
 
 importlib.import_module("timeloom.rl.loading.bridge")  # Petastorm does not import without it.
 _reader, _worker, _metadata, _pytorch = (
@@ -42,13 +44,21 @@ class _Dataset:
         self.paths, self.pieces = paths, [_Piece(path) for path in paths]
 
 
-def stock_batches(file: str, columns: list[str], size: int, threads: int) -> Generator[dict[str, Any]]:
-    """One shuffled epoch, through the `Reader` that `make_batch_reader` builds."""
+class _TimedReader(_reader.Reader):
+    """Before a `DataLoader` begins to read, it spends a second on an empty list. That is left out."""
+
+    def __iter__(self) -> Iterator[Any]:
+        self.began = Seconds.now()
+        return super().__iter__()
+
+
+def seconds_a_row(file: str, columns: list[str], size: int, threads: int) -> Seconds:
+    """Over one shuffled epoch, through the `Reader` that `make_batch_reader` builds."""
     with ExitStack() as stack:
         stand_ins = SimpleNamespace(ParquetDataset=_Dataset, ParquetDatasetPiece=_Piece)
         for module in (_reader, _worker, _metadata):
             stack.enter_context(patch.object(module, "pq", stand_ins))
-        reader = _reader.Reader(
+        reader = _TimedReader(
             _Dataset.fs,
             [file],
             schema_fields=[f"{column}$" for column in columns],
@@ -57,4 +67,8 @@ def stock_batches(file: str, columns: list[str], size: int, threads: int) -> Gen
             is_batched_reader=True,
         )
         with _pytorch.DataLoader(reader, size, shuffling_queue_capacity=_SHUFFLED_BATCHES * size) as loader:
-            yield from loader
+            rows = 0
+            for batch in loader:
+                rows, ended = rows + len(batch["state"]), Seconds.now()
+    assert rows == pq.read_metadata(file).num_rows
+    return ended.since(reader.began).each(rows)

@@ -3,7 +3,6 @@
 import json
 import subprocess
 import tempfile
-import time
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -78,14 +77,10 @@ def _ours(data: Path, settings: dict[str, Any], hidden: list[int], steps: int) -
         data,
         data.with_name("model"),
         overwrite=True,
-        on_metrics=lambda metrics: clocks.setdefault(
-            metrics["step"], (time.perf_counter(), time.process_time())
-        ),
+        on_metrics=lambda metrics: clocks.setdefault(metrics["step"], Seconds.now()),
         steps=WARM_UP + steps,
         log_every=WARM_UP,
         network={"hidden": hidden, "activation": "relu", "dueling": False, "layer_norm": False},
         **_SHARED | settings,
     )
-    return Seconds(
-        *(end - start for start, end in zip(clocks[WARM_UP], clocks[WARM_UP + steps], strict=True))
-    )
+    return clocks[WARM_UP + steps].since(clocks[WARM_UP])
