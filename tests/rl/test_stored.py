@@ -1,11 +1,12 @@
-"""Models as each format version saved them. Later code must read them to the same ids and decisions."""
+"""Artifacts as each format version saved them. Later code must read them to the same ids and results."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from timeloom.rl import load_policy
+from timeloom.rl import Predictor, RefusedError, export, load_policy, train
 
 STORED = Path(__file__).parent / "stored"
 
@@ -22,3 +23,28 @@ def test_a_continuous_model_of_version_1():
     assert policy.model_id == "37881dc1c75459ae8b7f"
     actions = policy(np.float32([[1, 0, 0.5], [-0.6, 0.8, -3]]), None)
     assert actions[:, 0] == pytest.approx([-0.1874005, -0.1574460], abs=1e-5)
+
+
+def test_a_checkpoint_goes_on_with_a_dataset_of_version_1(tmp_path):
+    model = shutil.copytree(STORED / "resumable-1", tmp_path / "model")
+    assert train(STORED / "dataset-1", model, steps=10, resume=True, device="cpu")["steps"] == 10
+    chances = load_policy(model, kind="softmax")(np.float32([[0, 0.1, 0.01, -0.2], [0.5, -1, -0.1, 0.3]]))
+    assert chances[:, 0] == pytest.approx([0.6274379, 0.5416337], abs=1e-4)  # Of ten steps straight.
+
+
+def test_a_report_of_version_1(tmp_path):
+    with pytest.raises(RefusedError, match="inconclusive"):
+        export(STORED / "resumable-1", tmp_path / "policy.onnx", require=STORED / "report-1")
+
+
+def test_an_exported_policy_of_version_1():
+    predictor = Predictor(STORED / "policy-1.onnx")
+    assert predictor.model_id == "ea3cd33436c652e6d7cd"
+    assert predictor.decide({0: 0, 1: 0.1, 2: 0.01, 3: -0.2})[:2] == ("0", 1.0)
+
+
+def test_a_timeline_of_version_1(spark):
+    from timeloom.pipeline.spark import validate
+
+    found = validate(STORED / "timeline-1", spark=spark)
+    assert [found[key] for key in ("rows", "episodes", "terminal_rows", "problems")] == [300, 17, 16, []]
