@@ -62,13 +62,14 @@ def _describe(values: np.ndarray) -> dict[str, object]:
 
 def _dense(timeline: DataFrame, ids: list[int], actions: list[str]) -> DataFrame:
     # These are closures, so that they travel to the Python workers without this module.
-    @F.udf("struct<present: array<boolean>, values: array<float>>", useArrow=True)
+    # Without Arrow, as in ReAgent: with it, these UDFs take longer.
+    @F.udf("struct<present: array<boolean>, values: array<float>>", useArrow=False)
     def densify(features: dict[int, float] | None) -> tuple[list[bool], list[float]]:
         found = [(features or {}).get(key) for key in ids]
         present = [value is not None and not math.isnan(value) for value in found]
         return present, [value if is_there else 0.0 for value, is_there in zip(found, present, strict=True)]
 
-    @F.udf("long", useArrow=True)
+    @F.udf("long", useArrow=False)
     def position(action: str | None) -> int:
         return actions.index(action) if action in actions else len(actions)
 
