@@ -64,7 +64,7 @@ class Dueling(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         shared = self.trunk.forward(inputs)
-        advantage = self.advantage.forward(shared).unflatten(-1, self._shape)
+        advantage = torch.unflatten(self.advantage.forward(shared), -1, self._shape)
         q = self.value.forward(shared).unsqueeze(-2) + advantage - advantage.mean(-2, keepdim=True)
         return q.flatten(-2)
 
