@@ -67,7 +67,7 @@ class Decoding:
         left = is_left.to(taken.dtype)
         done, to_do = taken.sum(-1, keepdim=True), left.sum(-1, keepdim=True).clamp(min=1)
         marks = torch.stack([last, first, taken / done.clamp(min=1), left / to_do], 2)
-        summaries = (marks.flatten(1, 2) @ self._encoded).unflatten(1, (-1, _ANCHORS + 1)).flatten(2)
+        summaries = torch.unflatten(marks.flatten(1, 2) @ self._encoded, 1, (-1, _ANCHORS + 1)).flatten(2)
         query = decoder.context(torch.cat([summaries, 1 / (done + 1), done.log1p(), 1 / to_do], -1))
         bias = attention_bias(is_left)
         for layer, (key, value) in zip(decoder.glimpses(), self._memories, strict=True):
