@@ -4,11 +4,15 @@ import argparse
 import importlib
 import json
 import os
+import re
 import statistics
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from functools import partial
+from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
@@ -177,9 +181,7 @@ GROUPS: dict[str, Callable[[], list[Mark | Check]]] = {
 }
 
 
-def judge(mark: Mark | Check, bench: Workbench) -> dict[str, Any]:
-    if isinstance(mark, Check):
-        return mark.judge(bench.folder)
+def judge(mark: Mark, bench: Workbench) -> dict[str, Any]:
     returns = [bench.mean_return(run) for run in mark.runs]
     value, target = (
         mark.summary(returns),
@@ -191,7 +193,7 @@ def judge(mark: Mark | Check, bench: Workbench) -> dict[str, Any]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=GROUPS, help="one group of marks")
-    parser.add_argument("--match", default="", help="only the marks whose name has this text")
+    parser.add_argument("--match", default="", help="only the marks whose name has this pattern")
     parser.add_argument("--slow", action="store_true", help="also the marks that take over five minutes each")
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--device", default="cpu")
@@ -201,14 +203,17 @@ def main() -> int:
     )
     flags = parser.parse_args()
     groups = [GROUPS[flags.only]] if flags.only else GROUPS.values()
-    marks = [mark for group in groups for mark in group() if flags.match in mark.name]
+    marks = [mark for group in groups for mark in group() if re.search(flags.match, mark.name)]
     marks = [mark for mark in marks if flags.slow or not (isinstance(mark, Check) and mark.slow)]
     if not marks:
         parser.error(f'no mark has "{flags.match}" in its name')
     with tempfile.TemporaryDirectory() as scratch:
         bench = Workbench(flags.work or Path(scratch), flags.device, flags.processes)
-        bench.complete([run for mark in marks if isinstance(mark, Mark) for run in mark.runs])
-        results = [judge(mark, bench) for mark in marks]
+        played, checks = ([mark for mark in marks if isinstance(mark, kind)] for kind in (Mark, Check))
+        bench.complete([run for mark in played for run in mark.runs])
+        results = [judge(mark, bench) for mark in played]
+        with ProcessPoolExecutor(flags.processes, mp_context=get_context("spawn")) as pool:
+            results += pool.map(partial(Check.judge, work=bench.folder), checks)
     if flags.json:
         print(json.dumps({"results": results}))
     else:

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
+
 from timeloom.pipeline import sample
 from timeloom.pipeline.artifacts import content_id
 from timeloom.rl import train
@@ -33,22 +35,31 @@ class Check:
 def prepared(source: Path, **settings: Any) -> Path:
     """The dataset of a log, beside it. Each of these functions keeps what an earlier run has finished."""
     folder = source.with_name(f"dataset-{content_id(source.name, settings)}")
-    if not (folder / "manifest.json").exists():
-        from timeloom.pipeline.spark import prepare
+    with _only_writer(folder):
+        if not (folder / "manifest.json").exists():
+            from timeloom.pipeline.spark import prepare
 
-        prepare(source, folder, overwrite=True, **settings)
+            with _only_writer(source.with_name("spark")):  # A job takes every core.
+                prepare(source, folder, overwrite=True, **settings)
     return folder
 
 
 def sampled(work: Path, name: str, rows: int, **settings: Any) -> Path:
     file = work / f"{name}-{content_id(rows, settings)}.parquet"
-    if not file.exists():
-        sample(name, rows, file, **settings)
+    with _only_writer(file):
+        if not file.exists():
+            sample(name, rows, file, **settings)
     return file
 
 
 def trained(dataset: Path, **settings: Any) -> Path:
     folder = dataset.with_name(f"model-{content_id(dataset.name, settings)}")
-    if not (folder / "manifest.json").exists():
-        train(dataset, folder, overwrite=True, **{"cpe": False} | settings)
+    with _only_writer(folder):
+        if not (folder / "manifest.json").exists():
+            train(dataset, folder, overwrite=True, **{"cpe": False, "threads": 1} | settings)
     return folder
+
+
+def _only_writer(path: Path) -> FileLock:
+    """Checks run side by side, and some share a log or a model."""
+    return FileLock(f"{path}.lock")
