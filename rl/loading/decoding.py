@@ -163,7 +163,8 @@ def matrix(table: pa.Table, column: str, width: int) -> NDArray[Any]:
 
 
 def _flat(table: pa.Table, column: str) -> tuple[NDArray[Any], NDArray[np.int32]]:
-    lists = table[column].combine_chunks()
+    lists = table[column]
+    lists = lists.chunk(0) if lists.num_chunks == 1 else lists.combine_chunks()  # Which copies even one.
     return lists.flatten().to_numpy(zero_copy_only=False), pc.list_value_length(lists).to_numpy(False)
 
 
