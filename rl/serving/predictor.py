@@ -31,6 +31,8 @@ if hasattr(os, "register_at_fork"):
 
 
 class Decision(NamedTuple):
+    """What `Predictor.decide` chose, how likely that was, and the row to log."""
+
     action: Any
     """A name; the candidate as it was given, or a slate as a list of them; or continuous values by name."""
     probability: float | None
