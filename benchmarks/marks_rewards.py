@@ -16,9 +16,11 @@ from timeloom.rl.training.held_out import held_out_statistics
 
 ROWS = 450_000
 """About 150,000 episodes, of which a tenth is held out."""
-OFFERS, OFFER_ROWS, SEEDS = "timeloom.pipeline.domains.offers:Offers", 20_000, range(5)
+OFFERS, OFFER_ROWS, SEEDS = "timeloom.pipeline.domains.offers:Offers", 150_000, range(5)
 
 _PLAY_SEED = 1_000
+_CAUSES = ["0", "1", "2", "3"]
+"""What the scorer sees. From the earnings so far it could read the total off the last steps."""
 _WIDE, _NARROW = {"hidden": [256, 128]}, {"hidden": [128, 64]}
 
 
@@ -38,7 +40,9 @@ def offer_datasets(work: Path, seed: int) -> tuple[Path, Path]:
         collect(OFFERS, OFFER_ROWS, log, seed=seed)
     delayed = prepared(log, seed=seed)
     if not spread.exists():
-        redistribute(trained(delayed, algorithm="synthetic_reward", seed=seed), log, spread)
+        causes = prepared(log, seed=seed, normalization={"only": _CAUSES})
+        scorer = trained(causes, algorithm="synthetic_reward", steps=2_000, batch_size=16, seed=seed)
+        redistribute(scorer, log, spread)
     return delayed, prepared(spread, seed=seed)
 
 
@@ -52,7 +56,7 @@ def redistribution_gain(work: Path) -> tuple[float, float]:
     for seed, pair in zip(SEEDS, datasets, strict=True):
         policies = (load_policy(trained(dataset, algorithm="dqn", seed=seed)) for dataset in pair)
         delayed, spread = (
-            rollout(OFFERS, each, episodes=500, seed=_PLAY_SEED)["mean_return"] for each in policies
+            rollout(OFFERS, each, episodes=100, seed=_PLAY_SEED)["mean_return"] for each in policies
         )
         print(
             f"seed {seed}: {delayed:.2f} on delayed rewards, {spread:.2f} on redistributed", file=sys.stderr

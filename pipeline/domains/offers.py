@@ -14,7 +14,7 @@ _OFFERS = 3
 
 
 class OffersSettings(Settings):
-    steps: int = Field(20, ge=1, le=10_000)
+    steps: int = Field(200, ge=1, le=10_000)
     """Of every episode."""
     delayed: bool = True
     """Pay the total with the last step. Otherwise each step is paid at once."""

@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 import torch
 
-from timeloom.pipeline import DataError, UsageError
+from timeloom.pipeline import DataError, UsageError, rollout
 from timeloom.pipeline.dataset import Dataset
+from timeloom.pipeline.domains.offers import Offers
 from timeloom.pipeline.schema import Environment
-from timeloom.rl import train
+from timeloom.pipeline.spark.shares import shares
+from timeloom.rl import load_policy, train
 from timeloom.rl.algorithms.registry import resolve_settings
 from timeloom.rl.model import Model
 from timeloom.rl.model_files import load_any_model
@@ -166,3 +168,28 @@ def test_refuses_what_cannot_work(settings, message, make_dataset, tmp_path):
     with pytest.raises(UsageError, match=message):
         train(make_dataset(episodes([300], [1])), tmp_path / "model", **SMALL | settings)
     assert not (tmp_path / "model").exists()
+
+
+def test_dqn_learns_sooner_from_redistributed_rewards(make_dataset, tmp_path):
+    env, steps, random = Offers(steps=60), [], np.random.default_rng(0)
+    for episode, actions in enumerate(random.integers(4, size=(200, 60))):
+        state = env.reset(seed=episode)[0]
+        for action in actions:
+            following, reward = env.step(action)[:2]
+            steps.append((state, action, reward, following))
+            state = following
+    state, action, reward, following = map(np.array, zip(*steps, strict=True))
+    log = episodes([60] * 200, 0, state=state, action=action, reward=reward, next_state=following)
+    causes = state[:, :4]
+    quick = {"steps": 200, "learning_rate": 0.02}
+    scoring = SMALL | quick | {"network": {"hidden": [32]}}
+    train(make_dataset(log | {"state": causes, "next_state": causes}), tmp_path / "scorer", **scoring)
+    graph = StepGraph(load_any_model(tmp_path / "scorer").model)
+    scores = graph(torch.tensor(causes[None]), torch.tensor(action[None]))[0].double().numpy()
+
+    returns = {}
+    for name, paid in (("delayed", reward), ("spread", shares(scores, reward, np.arange(200) * 60, False))):
+        train(make_dataset(log | {"reward": paid}), tmp_path / name, algorithm="dqn", **quick)
+        returns[name] = rollout(env, load_policy(tmp_path / name), episodes=10)
+    errors = math.hypot(*(each["stderr"] for each in returns.values()))
+    assert returns["spread"]["mean_return"] - returns["delayed"]["mean_return"] > 3 * errors
