@@ -39,6 +39,8 @@ class StepGraph(nn.Module):
 def export_scorer(saved: SavedModel) -> BatchScorer:
     log.info("Exporting the step scorer")
     graph, free = StepGraph(saved.model).eval(), {0: Dim.DYNAMIC, 1: Dim.DYNAMIC}
+    # An earlier export leaves an unrolled LSTM in this cache, which would fix the episodes' length.
+    getattr(torch.ops.aten.lstm.input, "_dispatch_cache", {}).clear()
     with quiet_export(saved):
         converted = torch.onnx.export(
             graph,

@@ -67,14 +67,18 @@ def test_every_episode_keeps_its_total(episodes, evenly):
         assert math.fsum(found) == pytest.approx(math.fsum(reward for _, reward in steps), abs=1e-8)
 
 
-@pytest.mark.parametrize("kind", ["ngram_conv", "transformer"])
+@pytest.mark.parametrize("kind", ["ngram_conv", "lstm", "transformer"])  # The LSTM is exported again below.
 def test_executors_score_as_the_model_does_however_the_rows_are_cut(kind):
     seen = Feature(id=5, name="seen", type="id_list", vocabulary=(7, 9), list_length=2, embedding_size=2)
     price = Feature(id=3, name="price", type="continuous", mean=2, stddev=3)
     layout = Layout(features=[*FEATURES, seen], actions=Actions(kind="parametric", features=[price]))
     spread = Spread(low=0, high=9, mean=3, stddev=4)
     task = Task(features=layout.features, actions=layout.actions, reward=spread, longest_episode=9)
-    scorer = {"kind": kind, "convolution": {"kernels": [2], "pool_sizes": [2]}}
+    scorer = {
+        "kind": kind,
+        "convolution": {"kernels": [2], "pool_sizes": [2]},
+        "lstm": {"size": 8, "layers": 1},
+    }
     model = Model(task, resolve_settings({"algorithm": "synthetic_reward", "scorer": scorer}, "parametric"))
     spreader = Spreader(export_scorer(SavedModel(None, None, model.requires_grad_(False))), layout, False)
     random, lengths = np.random.default_rng(0), [3, 1, 300, *[2, 3, 9] * 20]
