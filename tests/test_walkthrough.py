@@ -1,31 +1,211 @@
-"""The commands of docs/walkthrough.md run, and print what it shows. There, "..." stands for any text."""
+"""The manual's examples run. Each page's `console` and `python` blocks go in order, in an empty folder.
+
+A console block must print what it shows, where "..." stands for any text. A Python block whose first line is
+a comment with a file's name is saved under that name. test_manual.py checks the blocks that do not run.
+"""
 
 import re
 import shlex
+import subprocess
+import sys
+from functools import partial
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+from timeloom import rl
 from timeloom.jobs.cli import execute
+from timeloom.pipeline.dataset import Actions, Slates
+from timeloom.pipeline.features.feature import Feature
+from timeloom.rl import algorithms
+from timeloom.rl.algorithms.registry import ALGORITHMS
+from timeloom.rl.model_files import load_model
 
 ROOT = Path(__file__).parents[1]
-BRIEFLY = {"train": ["--steps", "50"], "evaluate": ["--set", "fit_steps=50"]}
-"""How well a policy learns is for the benchmarks, so these commands only have to succeed."""
+PAGES = {page.stem: page.read_text() for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+USES_SPARK = r"\$ timeloom (run|validate|timeline|prepare|predict|redistribute) |pipeline\.spark|jobs\.run\("
+BRIEFLY = {"train": {"steps": 20}, "train_online": {"steps": 20}, "evaluate": {"fit_steps": 20}}
+"""In place of the defaults. A size that a page states is kept."""
 
 
-def commands():
-    page = (ROOT / "docs" / "walkthrough.md").read_text().replace("\\\n", "")
-    for block in re.findall(r"```console\n(.*?)```", page, re.DOTALL):
-        for part in block.split("$ timeloom ")[1:]:
-            line, *shown = part.splitlines()
-            yield shlex.split(line), shown
+def blocks(page, languages="console|python"):
+    return re.findall(rf"^```({languages})\n(.*?)^```", PAGES[page], re.DOTALL | re.MULTILINE)
 
 
-def test_the_walkthrough_is_true(spark, tmp_path, monkeypatch, capsys):
+def run_console(block, capsys):
+    for part in re.split(r"^\$ ", block.replace("\\\n", ""), flags=re.MULTILINE)[1:]:
+        line, *shown = part.splitlines()
+        program, *words = shlex.split(line)
+        if program == "timeloom":
+            status, printed = execute(words), "".join(capsys.readouterr())
+        else:
+            done = subprocess.run([sys.executable, "-m", program, *words], capture_output=True, text=True)
+            status, printed = done.returncode, done.stdout + done.stderr
+        assert status in ((3, 4) if shown and shown[0].startswith("error") else (0,)), f"{line}\n{printed}"
+        for expected in shown:
+            assert re.search(".*".join(map(re.escape, expected.split("..."))), printed), f"{line}\n{printed}"
+
+
+def run_python(block, names):
+    if named := re.match(r"# ([\w/]+\.py)\n", block):
+        Path(named[1]).parent.mkdir(parents=True, exist_ok=True)
+        Path(named[1]).write_text(block)
+    else:
+        exec(block, names)
+
+
+@pytest.fixture
+def run_page(request, tmp_path, monkeypatch, capsys):
+    """A fixture `given_PAGE` makes what the page takes for granted, and returns the names that it uses."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))
+    for name, sizes in BRIEFLY.items():
+        monkeypatch.setattr(rl, name, partial(getattr(rl, name), **sizes))
+
+    def run(page):
+        given = f"given_{page.replace('-', '_')}"
+        names = {"__name__": "manual"} | ((given in globals() and request.getfixturevalue(given)) or {})
+        for language, block in blocks(page):
+            if language == "console":
+                run_console(block, capsys)
+            else:
+                run_python(block, names)
+
+    return run
+
+
+def needs_spark(page):
+    return any(re.search(USES_SPARK, block) for _, block in blocks(page))
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page) and not needs_spark(page)])
+def test_the_examples_run(page, run_page):
+    run_page(page)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if needs_spark(page)])
+def test_the_examples_run_on_spark(page, run_page, spark):
+    run_page(page)
+
+
+def test_the_added_algorithm_reaches_the_exact_values(run_page, make_dataset):
+    """In the one state, action 0 pays 1 and stays, and action 1 pays 2 and ends the episode."""
+    run_page("architecture")
+    rows = {"state": [[1.0], [1.0]], "action": [0, 1], "reward": [1.0, 2.0], "terminal": [False, True]}
+    settings = {"gamma": 0.5, "softness": 2, "reward_scale": 1, "target_rate": 0.3, "learning_rate": 0.01}
+    rl.train(make_dataset(rows), "exact", algorithm="soft_q", steps=200, batch_size=2, **settings)
+    # Q = 1 + ln(exp(Q / 2) + e) is a quadratic equation in exp(Q / 2).
+    staying = 2 * np.log(np.e * (1 + np.sqrt(5)) / 2)
+    np.testing.assert_allclose(load_model("exact").model.scores(torch.ones(1, 1)), [[staying, 2]], atol=0.02)
+
+
+@pytest.fixture
+def given_architecture(monkeypatch):
+    """The page's file joins the package, and its line the registry."""
+    monkeypatch.setattr(algorithms, "__path__", [*algorithms.__path__, str(Path("rl/algorithms").resolve())])
+    ((_, line),) = blocks("architecture", "diff")
+    ((name, classes),) = eval(f"{{{line.removeprefix('+')}}}").items()
+    monkeypatch.setitem(ALGORITHMS, name, classes)
+    yield
+    sys.modules.pop(f"{algorithms.__name__}.{name}", None)
+
+
+@pytest.fixture
+def given_walkthrough(spark):
     Path("data").symlink_to(ROOT / "data")
-    for words, shown in commands():
-        status = execute([*words, *BRIEFLY.get(words[0], [])])
-        printed = "".join(capsys.readouterr())
-        assert status == (3 if shown and shown[0].startswith("error") else 0), printed
-        for line in () if words[0] in BRIEFLY else shown:
-            assert re.search(".*".join(map(re.escape, line.split("..."))), printed), printed
-    assert Path("out/report/report.json").exists()
+    yield
+    spark.sql("DROP TABLE IF EXISTS default.notifications")
+
+
+@pytest.fixture
+def given_cluster(spark):
+    rows = (
+        "SELECT string(id div 2) user_id, id decided_at, 'FR' country, sin(id) f_mood, "
+        "string(id % 3) action, if(id = 7, NULL, cos(id)) reward FROM range(100)"
+    )
+    spark.sql(rows).createOrReplaceTempView("decisions")
+    yield {"spark": spark}
+    spark.catalog.dropTempView("decisions")
+
+
+@pytest.fixture
+def messages(make_dataset):
+    """Writes a dataset of the decision whether to send an email."""
+    random, rows = np.random.default_rng(0), 60
+    state = np.column_stack([random.uniform(18, 70, rows), np.arange(rows) % 2])
+    columns = {"state": state, "action": random.integers(2, size=rows), "reward": random.random(rows)}
+    features = [
+        Feature(id=0, name="age", type="continuous", mean=44, stddev=15),
+        Feature(id=1, name="device", type="enum", codes=(0, 1), categories={"phone": 0, "tablet": 1}),
+    ]
+    return lambda folder: make_dataset(
+        columns | {"action_probability": np.full(rows, 0.5)},
+        actions=Actions(kind="discrete", names=("email", "none")),
+        features=features,
+        splits=("train", "eval"),
+        folder=Path(folder),
+    )
+
+
+@pytest.fixture
+def given_features(messages):
+    messages("dataset")
+
+
+@pytest.fixture
+def given_evaluate(messages):
+    rl.train(messages("run/dataset"), "run/model")
+    return {"pandas_or_arrow_table": pd.read_csv(ROOT / "tests/rl/cpe/tables/ragged.csv")}
+
+
+@pytest.fixture
+def given_serving(messages):
+    rl.train(messages("dataset"), "model")
+    rl.export("model", "policy.onnx")
+    return {"send": print, "log": print}
+
+
+@pytest.fixture
+def slates(make_dataset):
+    """Makes a dataset of random slates of these sizes."""
+
+    def build(features, item_features, candidates, size):
+        random, rows = np.random.default_rng(0), 20
+        items = [Feature(id=index, name=str(index), type="untouched") for index in range(item_features)]
+        shape = Slates(size=size, most_candidates=candidates, columns=("position_rewards",))
+        columns = {
+            "state": random.random((rows, features)),
+            "candidates": random.random((rows, candidates * item_features)),
+            "action": random.random((rows, candidates)).argsort()[:, :size],
+            "position_rewards": (earned := random.random((rows, size))),
+            "reward": earned.sum(1),
+            "action_probability": np.full(rows, 0.01),
+        }
+        return make_dataset(columns, actions=Actions(kind="slate", features=items, slates=shape))
+
+    return build
+
+
+@pytest.fixture
+def given_slateq(slates):
+    rl.train(slates(6, 8, 10, 3), "model", algorithm="slateq")
+
+
+@pytest.fixture
+def given_seq2slate(slates):
+    rl.train(slates(3, 4, 10, 3), "ranker", algorithm="seq2slate", batch_size=16)
+
+
+@pytest.fixture
+def given_models(make_dataset):
+    random = np.random.default_rng(0)
+    steps = {"state": random.random((30, 3)), "action": np.arange(30) % 3, "reward": random.random(30)}
+    steps |= {"mdp_id": np.arange(30) // 5, "sequence_number": np.arange(30) % 5}
+    actions = Actions(kind="discrete", names=("email", "push", "sms"))
+    dataset = make_dataset(steps | {"terminal": steps["sequence_number"] == 4}, actions=actions)
+    rl.train(dataset, "reward_model", algorithm="reward")
+    rl.train(dataset, "world", algorithm="mdn_rnn")
