@@ -2,7 +2,8 @@
 
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -35,13 +36,22 @@ class Check:
 def prepared(source: Path, **settings: Any) -> Path:
     """The dataset of a log, beside it. Each of these functions keeps what an earlier run has finished."""
     folder = source.with_name(f"dataset-{content_id(source.name, settings)}")
-    with _only_writer(folder):
-        if not (folder / "manifest.json").exists():
-            from timeloom.pipeline.spark import prepare
+    if not (folder / "manifest.json").exists():
+        from timeloom.pipeline.spark import prepare
 
-            with _only_writer(source.with_name("spark")):  # A job takes every core.
+        with _only_writer(source.with_name("spark")):
+            if not (folder / "manifest.json").exists():
                 prepare(source, folder, overwrite=True, **settings)
     return folder
+
+
+@contextmanager
+def one_session(work: Path) -> Iterator[None]:
+    """For several small jobs. Other checks wait for it, since a job takes every core."""
+    from timeloom.pipeline.spark import spark_session
+
+    with _only_writer(work / "spark"), spark_session(brief=True):
+        yield
 
 
 def sampled(work: Path, name: str, rows: int, **settings: Any) -> Path:
@@ -62,4 +72,4 @@ def trained(dataset: Path, **settings: Any) -> Path:
 
 def _only_writer(path: Path) -> FileLock:
     """Checks run side by side, and some share a log or a model."""
-    return FileLock(f"{path}.lock")
+    return FileLock(f"{path}.lock", is_singleton=True)

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from marks import Check, prepared, sampled, trained
+from marks import Check, one_session, prepared, sampled, trained
 
 from timeloom.pipeline import collect, rollout
 from timeloom.pipeline.dataset import Dataset
@@ -48,9 +48,7 @@ def offer_datasets(work: Path, seed: int) -> tuple[Path, Path]:
 
 def redistribution_gain(work: Path) -> tuple[float, float]:
     """DQN's defaults on both sides. The mean difference over the seeds, and three of its standard errors."""
-    from timeloom.pipeline.spark import spark_session
-
-    with spark_session(brief=True):
+    with one_session(work):
         datasets = [offer_datasets(work, seed) for seed in SEEDS]
     gains = []
     for seed, pair in zip(SEEDS, datasets, strict=True):

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from marks import Check, prepared, trained
+from marks import Check, one_session, prepared, trained
 from numpy.typing import NDArray
 
 from timeloom.pipeline import collect, rollout
@@ -37,13 +37,11 @@ RIVALS = {"random play": None, "the most appealing items": most_appealing, "the 
 
 @cache
 def datasets(work: Path) -> list[Path]:
-    from timeloom.pipeline.spark import spark_session
-
     logs = [work / f"recommender-{ROWS}-{seed}" for seed in SEEDS]
-    for seed, log in zip(SEEDS, logs, strict=True):
-        if not (log / "_manifest.json").exists():
-            collect(ENV, ROWS, log, seed=seed, overwrite=True)
-    with spark_session(brief=True):
+    with one_session(work):
+        for seed, log in zip(SEEDS, logs, strict=True):
+            if not (log / "_manifest.json").exists():
+                collect(ENV, ROWS, log, seed=seed, overwrite=True)
         return [prepared(log, seed=seed) for seed, log in zip(SEEDS, logs, strict=True)]
 
 

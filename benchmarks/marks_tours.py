@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow.parquet as pq
-from marks import Check, prepared, sampled, trained
+from marks import Check, one_session, prepared, sampled, trained
 
 from timeloom.pipeline.samples.tours import tour_lengths
 from timeloom.rl import load_policy
@@ -47,11 +47,9 @@ MARKS = [
 
 @cache
 def datasets(maps: str, cities: int, seeds: range, work: Path) -> list[Path]:
-    from timeloom.pipeline.spark import spark_session
-
     logs = [sampled(work, "tours", ROWS, maps=maps, cities=cities, seed=seed) for seed in seeds]
     whole = {"select_fraction": 0, "eval_fraction": 0}
-    with spark_session(brief=True):  # Coordinates are numbers, however few their values.
+    with one_session(work):  # Coordinates are numbers, however few their values.
         return [prepared(log, **whole, normalization={"max_enum_values": 0}) for log in logs]
 
 

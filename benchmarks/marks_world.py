@@ -5,7 +5,7 @@ from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
-from marks import Check, prepared, sampled, trained
+from marks import Check, one_session, prepared, sampled, trained
 
 from timeloom.pipeline import collect, rollout
 from timeloom.pipeline.samples import bandit
@@ -21,10 +21,8 @@ CARTPOLE = "CartPole-v1"
 @cache
 def memory_losses(work: Path) -> list[dict[str, float]]:
     """For each seed's world, the means over the last 100 batches of 300 epochs on 400 episodes."""
-    from timeloom.pipeline.spark.session import spark_session
-
     logs = [sampled(work, "memory", 400 * 5, seed=seed) for seed in SEEDS]
-    with spark_session(brief=True):
+    with one_session(work):
         datasets = [prepared(log, select_fraction=0, eval_fraction=0) for log in logs]
     models = [trained(data, seed=seed, **SMALL_RNN) for seed, data in zip(SEEDS, datasets, strict=True)]
     return [json.loads((model / "metrics.jsonl").read_text().splitlines()[-1]) for model in models]
