@@ -12,7 +12,12 @@ from timeloom.pipeline.problems import example_line
 from timeloom.pipeline.spark.checks import CHECKS
 from timeloom.pipeline.spark.conforming import blaming, comparable
 from timeloom.pipeline.spark.examples import example
-from timeloom.pipeline.spark.slates.coverage import count_present, effect, first_without
+from timeloom.pipeline.spark.slates.coverage import (
+    count_present,
+    effect,
+    first_without,
+    skips_first_candidate,
+)
 from timeloom.pipeline.spark.steps import Steps
 from timeloom.pipeline.spark.totals import Totals, add_up, count_rows
 from timeloom.pipeline.spark.working import (
@@ -148,12 +153,15 @@ def _table_problems(steps: Steps, totals: Totals) -> Iterator[Problem]:
         message = f"every action_probability is 1, yet {why}: they look like placeholders"
         yield problem("placeholder_probabilities", totals.rows_with_probability, message)
     if steps.source.action_kind == "slate":
-        yield from _partial_columns(steps.frame.where(is_kept()), totals.rows)
+        yield from _slate_problems(steps.frame.where(is_kept()), totals.rows)
     if steps.settings.table_check and (answer := _wrong_answer(steps, steps.settings.table_check)):
         yield problem("table_check", totals.rows, f"the table_check gave {answer}, not true", "error")
 
 
-def _partial_columns(kept: DataFrame, rows: int) -> Iterator[Problem]:
+def _slate_problems(kept: DataFrame, rows: int) -> Iterator[Problem]:
+    if skips_first_candidate(kept):
+        message = "no slate shows position 0, the first candidate: positions may have been counted from 1"
+        yield problem("counted_from_one", rows, message)
     counts = count_present(kept)
     for name, count in counts.items():
         if 0 < count < rows:

@@ -86,7 +86,11 @@ def check_rows(rows: DataFrame, kind: ActionKind, settings: ValidateSettings) ->
         "missing_value": is_read & _lacks_a_value(kind, settings),
         "non_finite": size > LARGEST,  # To Spark, NaN is the largest number.
         "impossible_probability": _has_impossible_probability(kind),
-        **(slates.slate_failures() if kind == "slate" else {"action_not_allowed": _is_not_allowed(kind)}),
+        **(
+            slates.slate_failures(is_read)
+            if kind == "slate"
+            else {"action_not_allowed": _is_not_allowed(kind)}
+        ),
         "impossible_time": (F.col("time_diff") < 0) | ~F.col("sequence_number").between(1 - 2**62, 2**62 - 1),
         "row_check": is_read & F.col(UNMET).isNotNull(),
         "missing_state": F.col("state_features").isNull(),

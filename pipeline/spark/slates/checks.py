@@ -30,7 +30,8 @@ _ROUNDING = 0.05
 """How far, as a share, a stated probability may be from that of the weights. Loggers round both."""
 
 
-def slate_failures() -> dict[str, Column]:
+def slate_failures(is_read: Column) -> dict[str, Column]:
+    """In a row that was not read whole, a null may be an entry that did not parse."""
     weights = F.col("logger_weights")
     return {
         "empty_slate": (F.size("slate") == 0) | (F.size("best_slate") == 0),
@@ -39,7 +40,7 @@ def slate_failures() -> dict[str, Column]:
             (F.array_min(name) < 0) | (F.array_max(name) >= F.array_size(_stated(items)))
             for name, items in ORDERS.items()
         ),
-        "null_entry": _any(F.exists(name, lambda entry: entry.isNull()) for name in LISTS),
+        "null_entry": is_read & _any(F.exists(name, lambda entry: entry.isNull()) for name in LISTS),
         "unequal_lengths": _any(
             F.array_size(_stated(name)) != F.array_size(other) for name, other in AS_LONG_AS.items()
         ),

@@ -1,4 +1,4 @@
-"""Which optional columns the rows of slates have. Training uses those that every row has."""
+"""What shows only in all rows of slates together: the optional columns, and where positions start."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,6 +9,8 @@ from pyspark.sql import functions as F
 from timeloom.pipeline.schema import SLATE_COLUMNS
 
 OPTIONAL = tuple(column.name for column in SLATE_COLUMNS if column.in_log == "optional")
+
+_TOO_MANY_TO_MISS = 10
 
 
 def count_present(kept: DataFrame) -> dict[str, int]:
@@ -23,6 +25,13 @@ def effect(name: str, counts: Mapping[str, int], rows: int) -> str:
     if name == "clicks" and counts["position_rewards"] == rows:
         return "their position_rewards stand in"
     return "the column is not used"
+
+
+def skips_first_candidate(kept: DataFrame) -> bool:
+    """No slate shows position 0, although a random logger would have shown it many times."""
+    by_chance = F.sum(F.try_divide(F.size("slate"), F.size("candidates")))
+    lowest, expected = kept.agg(F.min(F.array_min("slate")), by_chance).collect()[0]
+    return bool(lowest == 1 and expected >= _TOO_MANY_TO_MISS)
 
 
 def first_without(kept: DataFrame, name: str, most: int) -> list[dict[str, Any]]:
