@@ -20,23 +20,26 @@ MAX_CELLS = 128
 """An uneven logger is enumerated up to so many slates, and positions times candidates, in a row."""
 _VALUES_AT_ONCE = 2**21
 _NULL = 1e-11
+_TINY = np.finfo(float).smallest_subnormal
 
 
 def uniform_log_probability(candidates: Ints, length: Ints) -> Floats:
     return np.asarray(gammaln(candidates - length + 1) - gammaln(candidates + 1))
 
 
-def step_chances(weights: Floats, slates: Ints) -> Floats:
+def step_chances(weights: Floats, slates: Ints, power: float = 1) -> Floats:
     """[rows, slates, positions] Of each item, when drawn without replacement in proportion to `weights`.
 
     `weights` is [rows, candidates], and `slates` [rows, slates, positions]. After a slate's end it is 1.
+    The weights are raised to `power`, so an infinite one takes the heaviest first, and ties at random.
     """
     left = np.repeat(weights[:, None], slates.shape[1], axis=1)
     chances = np.ones(slates.shape)
     for position in range(slates.shape[2]):
         item = slates[:, :, position, None]
+        now = left if power == 1 else (left / left.max(2, keepdims=True).clip(_TINY)) ** power
         # Summed anew, since taking a heavy item off the total would lose the light ones.
-        own, total = np.take_along_axis(left, item.clip(0), 2)[..., 0], left.sum(2)
+        own, total = np.take_along_axis(now, item.clip(0), 2)[..., 0], now.sum(2)
         chances[..., position] = np.where(item[..., 0] < 0, 1, own / np.where(total > 0, total, 1))
         np.put_along_axis(left, item.clip(0), 0, 2)
     return chances

@@ -27,6 +27,9 @@ _ROUNDING = 0.01
 """A logged probability within this share of the uniform one is taken for it."""
 _LARGEST_FITTED_RATIO = 20
 """A cap keeps the mean at or below 1 for true probabilities, and one row from hiding false ones in noise."""
+_OTHER_POWERS = {"flatter": 0.5, "sharper": 2, "sorted": np.inf}
+"""Other uses that a logger may have made of its weights. No classifier sees what only they hold."""
+_STDERRS = 3.5
 _RANKING_ROOM = 4
 _UNKNOWN_LOGGER = "the logger is not uniform, and the log has no logger_weights that describe it"
 _TOO_LARGE = (
@@ -85,7 +88,7 @@ class SlateReading:
             log_ratio=found.get("log_ratio"),
             unsupported=unsupported,
             may_lack_more=not self._is_uniform,
-            fitted_ratio=episodes.total(found["fitted_ratio"]) if "fitted_ratio" in found else None,
+            fitted_ratio=episodes.total(_clearest_misfit(found)) if "fitted" in found else None,
             pseudo_inverse=found.get("pseudo_inverse", lacking) if self._has_marginals else lacking,
         )
 
@@ -98,7 +101,7 @@ class SlateReading:
             weights, inside = padded(table, "logger_weights", 1)
             weights = weights[..., 0] / weights.max(axis=1)
             is_uniform = ((weights == 1) == inside).all(axis=1)
-            logged = np.log(slate_loggers.step_chances(weights, slate[:, None])).sum((1, 2))
+            logged = _log_chance(weights, slate)
             unsupported = _chance_of(torch.from_numpy(weights == 0), mix)
         else:
             logged = np.log(vector(table, "action_probability"))
@@ -109,17 +112,32 @@ class SlateReading:
         columns = {"log_ratio": target - logged, "unsupported": unsupported}
         if self._fitted is None:
             return columns
-        excess = self._fitted.log_probability(where.state, batch).numpy() - logged
-        columns["fitted_ratio"] = np.exp(np.minimum(excess, np.log(_LARGEST_FITTED_RATIO)))
+        rivals = {"fitted": self._fitted.log_probability(where.state, batch).numpy()}
         if weights is None:
             shunned = self._fitted.shuns(where.state, batch)
             columns["suspected"] = _chance_of(shunned, mix)
             columns["refuted"] = np.where(shown(shunned, batch.action).any(1), np.exp(target - logged), 0)
+        else:
+            rivals |= {name: _log_chance(weights, slate, power) for name, power in _OTHER_POWERS.items()}
+        for name, rival in rivals.items():
+            columns[name] = np.exp(np.minimum(rival - logged, np.log(_LARGEST_FITTED_RATIO)))
         if self._has_marginals:
             found = slate_loggers.pseudo_inverse(mix.marginals.numpy(), slate, counts, is_uniform, weights)
             self._has_marginals = found is not None
             columns |= {} if found is None else {"pseudo_inverse": found}
         return columns
+
+
+def _log_chance(weights: Floats, slate: Ints, power: float = 1) -> Floats:
+    with np.errstate(divide="ignore"):
+        return np.asarray(np.log(slate_loggers.step_chances(weights, slate[:, None], power)).sum((1, 2)))
+
+
+def _clearest_misfit(found: dict[str, Floats]) -> Floats:
+    """[rows] Its probability over the logged one, for the rival logger that most surely explains the log."""
+    ratios = [found[name] for name in ("fitted", *_OTHER_POWERS) if name in found]
+    clear = [each for each in ratios if each.mean() - 1 > _STDERRS * each.std() / len(each) ** 0.5]
+    return max(clear, key=np.mean, default=found["fitted"])
 
 
 def _chance_of(marked: torch.Tensor, mix: Mix) -> Floats:

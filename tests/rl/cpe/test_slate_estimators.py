@@ -105,3 +105,15 @@ def test_rows_of_different_shapes_get_their_own_weights():
     assert slate_loggers.enumerated_weights(marginals, slate, counts, even) == pytest.approx([4, 5, 0])
     chances = slate_loggers.step_chances(even * [1, 2, 3, 4], slate[:, None])[:, 0]
     np.testing.assert_allclose(chances, [[0.2, 1], [0.5, 1 / 3], [1 / 3, 1]])
+
+
+@pytest.mark.parametrize(
+    ("power", "chances"),
+    [
+        (2, [[9 / 19, 9 / 10, 1, 1], [1 / 19, 1 / 2, 1, 1]]),
+        (np.inf, [[1 / 2, 1, 1, 1], [0, 1 / 2, 1, 1]]),
+    ],
+)
+def test_a_logger_may_raise_its_weights_to_a_power(power, chances):
+    weights, slates = np.array([[1, 3, 3, 0.0]]), np.array([[[2, 1, 0, -1], [0, 1, -1, -1]]])
+    np.testing.assert_allclose(slate_loggers.step_chances(weights, slates, power)[0], chances)

@@ -190,6 +190,22 @@ def test_without_true_probabilities_nothing_is_better(slate_data, models):
     assert "do not fit" in report["estimates"]["weighted_pseudo_inverse"]["reason"]
 
 
+@pytest.mark.parametrize(("spread", "power"), [(1, 1), (2, 2), (0.1, np.inf)])
+def test_weights_that_are_not_those_of_the_draw_carry_no_verdict(slate_data, models, spread, power):
+    """Only the logger sees the luck. The policy earns 1/2 of it, and 3/4 of the feature."""
+    log, random = ranking_log(900, counts=[3], sizes=[1]), np.random.default_rng(1)
+    luck = random.random((900, 3))
+    chosen = (spread * luck + random.gumbel(size=luck.shape) / power).argmax(1)
+    earned = (2 * luck + log["candidates"])[range(900), chosen]
+    log |= {"action": chosen[:, None], "reward": earned, "logger_weights": np.exp(spread * luck)}
+    report = evaluate(slate_data(log, ["action_probability"]), models[0], **QUICK)
+    if power == 1:
+        assert report["headline"]["lower"] < 1.75 < report["headline"]["upper"]
+    else:
+        assert (report["verdict"], report["headline"]) == ("inconclusive", None)
+        assert "do not fit" in report["estimates"]["wdr"]["reason"]
+
+
 def test_a_logger_that_is_too_large_to_enumerate_is_left_out(slate_data, models):
     log = ranking_log(30, counts=[30], sizes=[3], weigh=lambda items: 1 + items)
     report = evaluate(slate_data(log, ()), models[0], fit_steps=2)
