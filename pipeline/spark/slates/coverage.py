@@ -21,7 +21,7 @@ def count_present(kept: DataFrame) -> dict[str, int]:
 def effect(name: str, counts: Mapping[str, int], rows: int) -> str:
     """What follows from some of the `rows` lacking that column."""
     if name == "candidate_values":
-        return "each of their candidates has the value 1"
+        return "slateq learns without a model of the user's choice"
     if name == "clicks" and counts["position_rewards"] == rows:
         return "their position_rewards stand in"
     return "the column is not used"

@@ -56,9 +56,9 @@ def test_a_timeline_becomes_dense_rows(spark, steps, rows_of, tmp_path):
     assert dataset.manifest.actions.slates == Slates(
         size=2, most_candidates=3, columns=("position_rewards", "clicks")
     )
-    assert [problem["rows"] for problem in result["problems"] if problem["check"] == "partial_column"] == [
-        3,
-        5,
+    assert [problem["message"] for problem in result["problems"] if problem["check"] == "partial_column"] == [
+        "3 of 6 sound rows have no candidate_values, so slateq learns without a model of the user's choice",
+        "5 of 6 sound rows have no best_slate, so the column is not used",
     ]
     table = pq.read_table(tmp_path / "data" / "train")
     assert table.schema == dataset_schema(dataset.manifest)
