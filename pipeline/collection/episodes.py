@@ -82,7 +82,7 @@ def read_episodes(folder: Location, manifest: TimelineManifest) -> Episodes:
 
 def _read(file: Location) -> pa.Table:
     try:
-        return pq.ParquetFile(pa.BufferReader(file.read())).read(_COLUMNS)
+        return pq.ParquetFile(pa.BufferReader(file.read()), page_checksum_verification=True).read(_COLUMNS)
     except (pa.ArrowException, OSError) as error:
         raise DataError(f"{file} is damaged: {error}") from None
 

@@ -24,6 +24,7 @@ _PARQUET_OPTIONS = {
     "compression": "zstd",
     "use_dictionary": False,
     "write_statistics": False,
+    "write_page_checksum": True,
     "write_batch_size": 2**14,
 }
 

@@ -59,7 +59,8 @@ def _read_file(file: Location) -> pa.Table:
     with open_bytes(file) as (stream, compression):
         if stream.read(4) == b"PAR1":
             try:
-                parquet = pq.ParquetFile(pa.BufferReader(b"PAR1" + stream.read()) if compression else stream)
+                content = pa.BufferReader(b"PAR1" + stream.read()) if compression else stream
+                parquet = pq.ParquetFile(content, page_checksum_verification=True)
                 columns = _own_names(parquet.schema_arrow.names, str(file))
                 return _typed(parquet.read(list(columns.values())), str(file))
             except (pa.ArrowException, OSError) as error:

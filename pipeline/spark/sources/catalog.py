@@ -12,7 +12,9 @@ from pyspark.sql import functions as F
 
 from timeloom.pipeline.errors import DataError, UsageError, did_you_mean, listing
 from timeloom.pipeline.schema import TimelineManifest
+from timeloom.pipeline.spark.sources.listing import FORMATS
 from timeloom.pipeline.spark.sources.manifests import merge_manifests
+from timeloom.pipeline.spark.sources.scans import WHOLE_FILES, skipping_notes
 from timeloom.pipeline.spark.sources.table import Dates, Table, quoted
 
 _PREFIX = "table:"
@@ -33,7 +35,11 @@ def open_catalog_table(spark: SparkSession, name: str, options: Mapping[str, str
         known = [row.tableName for row in spark.sql(f"SHOW TABLES {_inside(database)}").collect()]
         advice = did_you_mean(last, known) if known else "Check that Spark is set up with your metastore."
         raise UsageError(f"there is no {name}. {advice}")
-    return Table(spark.read.options(**options).table(table), name, manifest=_stored_manifest(spark, name))
+    about = spark.sql(f"DESCRIBE TABLE EXTENDED {table}").collect()
+    is_files = any(row[0] == "Provider" and str(row[1]).lower() in FORMATS.values() for row in about)
+    frame = spark.read.options(**WHOLE_FILES if is_files else {}).options(**options).table(table)
+    notes = () if is_files else skipping_notes(spark)
+    return Table(frame, name, manifest=_stored_manifest(spark, name), notes=notes)
 
 
 def check_table_output(spark: SparkSession, name: str, *, ds_range: Dates, overwrite: bool) -> None:

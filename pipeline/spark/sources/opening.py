@@ -17,7 +17,7 @@ from timeloom.pipeline.spark.session import runs_here
 from timeloom.pipeline.spark.sources.catalog import is_table, open_catalog_table
 from timeloom.pipeline.spark.sources.copies import Copies
 from timeloom.pipeline.spark.sources.listing import FORMATS, DataFile, Listing, choose_format, list_files
-from timeloom.pipeline.spark.sources.scans import literal_url
+from timeloom.pipeline.spark.sources.scans import WHOLE_FILES, literal_url, skipping_notes
 from timeloom.pipeline.spark.sources.table import Dates, Table
 from timeloom.pipeline.spark.sources.text_formats import read_csv, read_json
 from timeloom.pipeline.spark.sources.typed_formats import read_typed
@@ -35,7 +35,7 @@ def open_table(
 ) -> Table:
     """`expected` has column names, by which the header of a CSV file is found."""
     if isinstance(source, DataFrame):
-        return Table(source, "the DataFrame")
+        return Table(source, "the DataFrame", notes=skipping_notes(spark))
     if is_table(source):
         return open_catalog_table(spark, os.fspath(source), settings.options)
     try:
@@ -102,6 +102,7 @@ def _reachable(spark: SparkSession, url: str, wanted: str | None) -> Location | 
 def _left_to_spark(spark: SparkSession, url: str, format: str, settings: SourceSettings) -> Table:
     options = {"header": "true", "escape": '"', "mode": "FAILFAST"} if format == "csv" else {}
     options |= {"mode": "FAILFAST"} if format == "json" else {}
+    options |= WHOLE_FILES if format in FORMATS.values() else {}
     return Table(spark.read.format(format).options(**options | settings.options).load(url), redact(url))
 
 

@@ -14,6 +14,23 @@ from timeloom.pipeline.storage import Location
 
 Form = TypeVar("Form", bound=Hashable)
 
+WHOLE_FILES = {
+    "ignoreCorruptFiles": "false",
+    "ignoreMissingFiles": "false",
+    "parquet.page.verify-checksum.enabled": "true",
+}
+"""Options for every reader of files. They win over a cluster's own settings, which may skip damaged ones."""
+
+
+def skipping_notes(spark: SparkSession) -> tuple[str, ...]:
+    """For a table whose reader takes no options from us, such as a view or the caller's DataFrame."""
+    keys = ("spark.sql.files.ignoreCorruptFiles", "spark.sql.files.ignoreMissingFiles")
+    return tuple(
+        f"{key} is on, so Spark may have skipped some of this table's files"
+        for key in keys
+        if str(spark.conf.get(key)).lower() == "true"
+    )
+
 
 def spark_url(place: Location) -> str:
     """What Hadoop calls this place."""
@@ -36,7 +53,7 @@ def scan(
 ) -> DataFrame:
     """Files with the same partition columns. Those are read as text, so that 007 does not become 7."""
     first = files[0]
-    reader = spark.read.format(format).options(**options)
+    reader = spark.read.format(format).options(**WHOLE_FILES).options(**options)
     if first.folders:
         reader = reader.option("basePath", spark_url(first.location).rsplit("/", len(first.folders) + 1)[0])
     paths = [literal_url(file.location) for file in files]
