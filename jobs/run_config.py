@@ -8,14 +8,16 @@ from pydantic import Field, PositiveFloat, model_validator
 
 from timeloom.jobs.yaml_text import config_file, read_yaml
 from timeloom.pipeline.collection.settings import CollectSettings, Count, RolloutSettings
+from timeloom.pipeline.errors import UsageError
 from timeloom.pipeline.etl_settings import PrepareSettings, TimelineSettings
 from timeloom.pipeline.settings import Seed, Settings, merged, parse_settings
 from timeloom.pipeline.storage import PathLike
-from timeloom.rl.algorithms.registry import check_settings
+from timeloom.rl.algorithms.registry import check_settings, is_policy
 from timeloom.rl.cpe.settings import EvaluateSettings
 from timeloom.rl.serving.settings import PublishSettings
 
 _BUILT_IN = Path(__file__).parent / "configs"
+_OF_A_POLICY = ("evaluate", "rollout", "publish")
 
 
 class CollectStage(CollectSettings):
@@ -74,6 +76,13 @@ class RunConfig(Settings):
             raise ValueError("give the `guardrails` once, under `publish` or under `evaluate`")
         return self
 
+    def has_stage(self, name: str) -> bool:
+        """The run of a model that is no policy ends with its training."""
+        algorithm = self.train.get("algorithm")
+        if name in _OF_A_POLICY and algorithm and not is_policy(algorithm):
+            return False
+        return getattr(self, name) is not None
+
     def stage(self, name: str) -> dict[str, Any]:
         """The settings that were given for a stage, over those that the stages share."""
         section = getattr(self, name)
@@ -92,4 +101,10 @@ def load_config(config: PathLike | Mapping[str, Any], overrides: Mapping[str, An
     given = {key: {} if value is None and key in sections else value for key, value in given.items()}
     checked = parse_settings(RunConfig, merged(given, overrides))
     check_settings(checked.train, "train.")
+    for name in _OF_A_POLICY:
+        if name in checked.model_fields_set and getattr(checked, name) and not checked.has_stage(name):
+            raise UsageError(
+                f"{checked.train['algorithm']} learns no policy, so its run ends with `train`. "
+                f"Leave out the section `{name}`."
+            )
     return checked

@@ -45,7 +45,7 @@ def run(
         "rollout": lambda: _rollout(chosen, model, results["evaluate"]),
         "publish": lambda: _publish(chosen, model, report),
     }
-    for name in (name for name in stages if getattr(chosen, name) is not None):
+    for name in filter(chosen.has_stage, stages):
         try:
             results[name] = stages[name]()
         except TimeloomError as error:

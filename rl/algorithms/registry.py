@@ -76,6 +76,10 @@ def algorithm_class(name: str, kind: ActionKind) -> "type[Algorithm[Any]]":
     return found
 
 
+def is_policy(name: str) -> bool:
+    return algorithm_class(name, action_kinds(name)[0]).is_policy
+
+
 def resolve_settings(
     values: Mapping[str, Any], kind: ActionKind, *, online: bool = False, where: str = ""
 ) -> TrainSettings:

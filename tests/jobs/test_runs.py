@@ -10,6 +10,7 @@ from timeloom.jobs.run_config import load_config
 from timeloom.jobs.run_ledger import fingerprint
 from timeloom.jobs.summaries import print_summary
 from timeloom.pipeline import TimeloomError, UsageError
+from timeloom.rl import RewardModel
 from timeloom.rl.training.learner import Learner
 
 CONFIG = """
@@ -64,6 +65,8 @@ def test_every_stage_runs_and_a_rerun_does_only_what_changed(timeloom, spark):
         ),
         ({"collect": {"rows": 5}}, '"collect.env" is required'),
         ({"input": "a", "train": {"online": {"prefill": 9}}}, "a run learns from its dataset"),
+        ({"input": "a", "train": {"algorithm": "reward"}, "evaluate": None}, "out the section `evaluate`"),
+        ({"input": "a", "train": {"algorithm": "mdn_rnn"}, "publish": {"output": "p.onnx"}}, "no policy"),
         ({}, "either `input`"),
     ],
 )
@@ -71,6 +74,19 @@ def test_a_wrong_config_stops_before_any_stage(config, message, tmp_path):
     with pytest.raises(UsageError, match=message):
         run(config, tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+def test_the_run_of_a_model_that_is_no_policy_ends_with_its_training(timeloom, make_dataset, monkeypatch):
+    def prepare(_, output, **__):
+        rows = {"state": [[0], [0]], "action": [0, 1], "reward": [3.0, 7]}
+        make_dataset(rows, folder=output, splits=("train", "select"))
+        return {"rows": 2}
+
+    monkeypatch.setattr(runs.spark, "prepare", prepare)
+    Path("c.yaml").write_text("input: c.yaml\ntrain: {algorithm: reward, steps: 100, average_steps: 1}")
+    done = timeloom("run c.yaml --output out --json")
+    assert (done.status, list(done.json)) == (0, ["prepare", "train"])
+    assert RewardModel("out/model")([[0], [0]], [0, 1]) == pytest.approx([3, 7], abs=0.2)
 
 
 def test_the_guardrails_of_publishing_go_into_the_report():
@@ -111,13 +127,13 @@ def test_training_goes_on_after_a_mishap(mishap, advice, first_step, timeloom, m
         make_dataset({"state": [[0], [1]], "action": [0, 1], "reward": [0.0, 1]}, folder=output)
         return {"rows": 2}
 
-    def update(learner, batches, usual=Learner.update):
+    def update(learner, *given, usual=Learner.update):
         steps.append(learner.step + 1)
         if len(steps) == 8 and mishap == "store":
             raise TimeloomError("no answer")
         if len(steps) == 8:
             os.kill(os.getpid(), signal.SIGINT)
-        usual(learner, batches)
+        usual(learner, *given)
 
     steps = []
     monkeypatch.setattr(runs.spark, "prepare", prepare)
