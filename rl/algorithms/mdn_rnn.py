@@ -43,6 +43,8 @@ class MdnRnnSettings(TrainSettings):
             raise ValueError("next_state_weight, terminal_weight and reward_weight are all 0")
         if self.network != NetworkSettings():
             raise ValueError("mdn_rnn has no `network` settings: set hidden_size, layers and gaussians")
+        if self.reward_boost:
+            raise ValueError("mdn_rnn learns the rewards as they were logged, so it takes no reward_boost")
         return self
 
 

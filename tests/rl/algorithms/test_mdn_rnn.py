@@ -183,6 +183,8 @@ def test_refuses_wrong_use(shop, random_logs, make_dataset, tmp_path):
         WorldModel(shop[0], time_limit=0)
     with pytest.raises(UsageError, match="has no `network` settings"):
         train(random_logs["discrete"], tmp_path / "model", network={"hidden": [8]}, **SMALL)
+    with pytest.raises(UsageError, match="takes no reward_boost"):
+        train(random_logs["discrete"], tmp_path / "model", reward_boost={"0": 1}, **SMALL)
     with pytest.raises(DataError, match="no training row has a next state"):
         train(make_dataset({"state": [[0.0]], "action": [0], "reward": [1]}), tmp_path / "model", **SMALL)
     assert not (tmp_path / "model").exists()
