@@ -76,7 +76,7 @@ def _collect(parser: _Parser) -> None:
     parser.need("--env ID", _ENV)
     parser.need("--rows N", "exactly how many steps to log", type=int)
     parser.output()
-    parser.flag("--domain discrete|parametric|continuous|slate|mdn_rnn", "how actions are written")
+    parser.flag("--domain discrete|parametric|continuous|mdn_rnn", "how actions are written")
     parser.multi_steps()
     parser.flag("--policy MODEL", "the model that plays (default: random play)")
     parser.flag("--epsilon E", "the share of random decisions")

@@ -13,7 +13,9 @@ from timeloom.pipeline.settings import merged
 
 Result = dict[str, Any]
 
-_PYTHON_ONLY = {"spark", "to", "on_metrics"}
+_PYTHON_ONLY = {"spark", "to", "on_metrics", "source"}
+_RENAMED = {"rollout": {"policy"}, "export-minari": {"timeline", "dataset_id"}}
+"""Further arguments of a command's function that a flag of another name fills."""
 _FLAGS_ONLY = {"overwrite", "resume", "data", "output"}
 """No setting checks their types, and the text "no" would count as true."""
 
@@ -25,7 +27,7 @@ def run_command(command: str, flags: dict[str, Any]) -> Result:
     for name in assigned.keys() & _FLAGS_ONLY:
         raise UsageError(f'"{name}" is not a setting. Give the flag --{name}, or leave it out.')
     values = merged(assigned, flags)
-    for name in values.keys() & _PYTHON_ONLY:
+    for name in values.keys() & (_PYTHON_ONLY | _RENAMED.get(command, set())):
         raise UsageError(f'unknown setting "{name}"')
     return _COMMANDS[command](**values)
 

@@ -1,10 +1,15 @@
 import json
+import runpy
 import subprocess
 import sys
 from pathlib import Path
+from typing import get_args
 
 import pyarrow.parquet as pq
 import pytest
+
+from timeloom.jobs.arguments import parse_arguments
+from timeloom.pipeline.collection.settings import Domain
 
 TINY = "--steps 5 --set online.prefill=50"
 
@@ -35,6 +40,9 @@ def test_help_loads_nothing_heavy():
         ("train --output x", 2, "either --data"),
         ("evaluate --data d --output x", 2, "--data and --model"),
         ("run cartpol --output x", 2, "built-in ones are: cartpole"),
+        ("rollout --env CartPole-v1 --model m --set policy=p", 2, 'unknown setting "policy"'),
+        ("prepare --input a.csv --output x --set source=b.csv", 2, 'unknown setting "source"'),
+        ("export-minari --input t --dataset a/b-v0 --set timeline=u", 2, 'unknown setting "timeline"'),
     ],
 )
 def test_a_mistake_gets_a_message_a_status_and_no_output(timeloom, line, status, message):
@@ -84,8 +92,19 @@ def test_validate_reports_faults_in_both_forms(timeloom, spark):
     assert 'mdp_id "a", sequence_number 2' in as_text.out
 
 
-def test_the_spark_submit_scripts_can_be_found(timeloom):
-    assert (Path(timeloom("scripts").out.strip()) / "prepare.py").is_file()
+@pytest.mark.parametrize("command", ["validate", "timeline", "prepare", "predict", "redistribute", "train"])
+def test_each_spark_command_has_a_script_to_submit(timeloom, command, monkeypatch, capsys):
+    script = Path(timeloom("scripts").out.strip()) / f"{command}.py"
+    monkeypatch.setattr(sys, "argv", [str(script), "--help"])
+    with pytest.raises(SystemExit):
+        runpy.run_path(str(script), run_name="__main__")
+    assert capsys.readouterr().out.startswith(f"usage: timeloom {command} ")
+
+
+def test_the_help_offers_the_domains_that_collect_takes(capsys):
+    with pytest.raises(SystemExit):
+        parse_arguments(["collect", "--help"])
+    assert f"[--domain {'|'.join(get_args(Domain))}]" in capsys.readouterr().out
 
 
 def test_a_closed_pipe_is_no_error_and_the_result_is_saved(tmp_path):
