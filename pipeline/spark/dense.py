@@ -1,6 +1,6 @@
 """Scatters maps and lists into dense vectors, one Arrow batch at a time.
 
-This is the only Python that executors run. It is sent to them whole, so it may use NumPy and Arrow only.
+It is sent to the executors whole, so it may use NumPy and Arrow only.
 """
 
 from collections.abc import Iterable, Iterator

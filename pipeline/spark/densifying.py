@@ -1,24 +1,32 @@
-"""From timeline rows to the shuffled, dense rows of a dataset."""
+"""From timeline rows to the dense rows of a dataset."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 from pyspark import cloudpickle
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
-from pyspark.sql.pandas.types import from_arrow_schema
 
 from timeloom.pipeline.dataset import Layout, dataset_schema
 from timeloom.pipeline.spark import dense
 from timeloom.pipeline.spark.census import Census
 from timeloom.pipeline.spark.slates.dataset_columns import slate_choice, slate_outcomes
-from timeloom.pipeline.spark.working import HAS_NEXT, SPLIT, UNIT, WINDOW, has_entries
+from timeloom.pipeline.spark.working import FILE, HAS_NEXT, ORDER, SPLIT, UNIT, WINDOW, has_entries
 
-_BYTES_PER_TASK = 64 * 2**20
-_ORDER = "__order"
+_BYTES_PER_FILE = 64 * 2**20
 
 cloudpickle.register_pickle_by_value(dense)  # type: ignore[no-untyped-call]
+
+
+@dataclass(frozen=True)
+class DenseRows:
+    """What `densifier` makes of `sparse`: the dataset's columns, then `SPLIT`, `FILE` and `ORDER`."""
+
+    sparse: DataFrame
+    densifier: dense.Densifier
+    files: int
 
 
 def bytes_per_row(layout: Layout, census: Census, train_rows: int) -> int:
@@ -39,16 +47,20 @@ def bytes_per_row(layout: Layout, census: Census, train_rows: int) -> int:
     return 128 + situation * (3 if layout.multi_steps else 2) + 8 * doubles
 
 
-def densify(rows: DataFrame, layout: Layout, row_bytes: int, seed: int) -> DataFrame:
-    """The dataset's columns, and each row's `SPLIT` and its place in the shuffle."""
-    schema = pa.schema([*dataset_schema(layout), (SPLIT, pa.int32()), (_ORDER, pa.int64())])
+def densify(rows: DataFrame, count: int, layout: Layout, row_bytes: int, seed: int) -> DenseRows:
+    """The files and the order within them depend on the rows and the seed alone."""
+    files = -(-count * row_bytes // _BYTES_PER_FILE)
+    order = F.xxhash64(F.lit("shuffle"), F.lit(seed), "mdp_id", "sequence_number")
+    places = [(SPLIT, pa.int32()), (FILE, pa.int32()), (ORDER, pa.int64())]
+    schema = pa.schema([*dataset_schema(layout), *places])
     has_slates = layout.actions.kind == "slate"
     values = {name: F.col(name) for name in schema.names} | {
         "unit": F.col(UNIT),
         "ds": F.coalesce("ds", F.lit("")),
         "action_probability": F.coalesce("action_probability", F.lit(np.nan)),
         "has_next": _has_next(layout, F.col),
-        _ORDER: F.xxhash64(F.lit("shuffle"), F.lit(seed), "mdp_id", "sequence_number"),
+        FILE: F.pmod(F.hash(order), F.lit(files)),
+        ORDER: order,
         **situation("", F.col, "", has_slates),
         **situation("next_", lambda name: F.when(F.col(HAS_NEXT), F.col(name)), "next_", has_slates),
         **(slate_outcomes() if has_slates else {}),
@@ -78,13 +90,7 @@ def densify(rows: DataFrame, layout: Layout, row_bytes: int, seed: int) -> DataF
     sparse = rows.select(
         *(values[name].alias(name) for name in schema.names if not name.endswith("id_counts"))
     )
-    return sparse.mapInArrow(densifier, from_arrow_schema(schema))
-
-
-def shuffle(rows: DataFrame, total_bytes: int) -> DataFrame:
-    """The files and the order within them depend on the rows and the seed alone."""
-    files = -(-total_bytes // _BYTES_PER_TASK)
-    return rows.repartition(files, _ORDER).sortWithinPartitions(SPLIT, _ORDER).drop(_ORDER)
+    return DenseRows(sparse, densifier, files)
 
 
 def situation(

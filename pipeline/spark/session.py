@@ -34,6 +34,9 @@ _DEFAULTS = {
     "spark.sql.optimizer.canChangeCachedPlanOutputPartitioning": "true",  # A small table gets few tasks.
     "spark.sql.inMemoryColumnarStorage.compressed": "false",
     "spark.sql.inMemoryColumnarStorage.batchSize": "1000",  # Rows may have thousands of features.
+    # Spark measures an Arrow batch after every row, unless only its number of rows is limited.
+    "spark.sql.execution.arrow.maxBytesPerBatch": str(2**31 - 1),
+    "spark.sql.execution.arrow.maxRecordsPerBatch": "2000",
     "spark.sql.codegen.cache.maxEntries": "1000",  # The stages of one session share most generated code.
     "spark.sql.ui.explainMode": "simple",  # Spark prints each plan for its UI, even if that is off.
     "spark.python.sql.dataFrameDebugging.enabled": "false",  # It makes building a query several times slower.

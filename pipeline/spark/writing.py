@@ -4,19 +4,26 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 
 import pyarrow.parquet as pq
+from pyspark import cloudpickle
 from pyspark.sql import DataFrame
+from pyspark.sql.pandas.types import from_arrow_schema
 
 from timeloom.pipeline.dataset import SPLITS
 from timeloom.pipeline.errors import TimeloomError
+from timeloom.pipeline.spark import parcels
+from timeloom.pipeline.spark.densifying import DenseRows
 from timeloom.pipeline.spark.session import runs_here
 from timeloom.pipeline.spark.sources.scans import spark_url
-from timeloom.pipeline.spark.working import SPLIT
+from timeloom.pipeline.spark.working import FILE, ORDER, SPLIT
 from timeloom.pipeline.storage import Location
 
 _ROW_GROUP_BYTES = 8 * 2**20
 _FEWEST_ROWS_PER_FILE = 50_000
+
+cloudpickle.register_pickle_by_value(parcels)  # type: ignore[no-untyped-call]
 
 
 def write_rows(rows: DataFrame, count: int, folder: Location) -> None:
@@ -26,17 +33,38 @@ def write_rows(rows: DataFrame, count: int, folder: Location) -> None:
         _collect(scratch, folder, count)
 
 
-def write_splits(rows: DataFrame, counts: Mapping[str, int], row_bytes: int, folder: Location) -> None:
+def write_splits(rows: DenseRows, counts: Mapping[str, int], folder: Location) -> None:
     """Write each row under the name of its `SPLIT`, in row groups that are small enough to shuffle among."""
+    write = _write_with_arrow if runs_here(rows.sparse.sparkSession) else _write_with_spark
+    with _scratch(rows.sparse, folder) as scratch:
+        write(rows, max(1, _ROW_GROUP_BYTES // rows.densifier.row_bytes), scratch)
+        for position, split in enumerate(SPLITS):
+            _collect(scratch / f"{SPLIT}={position}", folder / split, counts[split])
+
+
+def _write_with_spark(rows: DenseRows, group_rows: int, folder: Location) -> None:
+    """On a cluster only Hadoop's connectors and committers are sure to reach the output."""
     limits: dict[str, str | int] = {
         "parquet.enable.dictionary": "false",  # Slow to build, and of no use for features.
         "parquet.block.size": 2 * _ROW_GROUP_BYTES,
-        "parquet.block.row.count.limit": max(1, _ROW_GROUP_BYTES // row_bytes),
+        "parquet.block.row.count.limit": group_rows,
     }
-    with _scratch(rows, folder) as scratch:
-        rows.write.options(**limits).partitionBy(SPLIT).parquet(spark_url(scratch), compression="snappy")
-        for position, split in enumerate(SPLITS):
-            _collect(scratch / f"{SPLIT}={position}", folder / split, counts[split])
+    dense = rows.sparse.mapInArrow(rows.densifier, from_arrow_schema(rows.densifier.schema))
+    shuffled = dense.repartitionById(rows.files, FILE).sortWithinPartitions(SPLIT, ORDER).drop(FILE, ORDER)
+    shuffled.write.options(**limits).partitionBy(SPLIT).parquet(spark_url(folder), compression="snappy")
+
+
+def _write_with_arrow(rows: DenseRows, group_rows: int, folder: Location) -> None:
+    """The same rows in the same files, for executors that share this machine's disk."""
+    schema = rows.densifier.schema
+    columns = [name for name in schema.names if name not in (SPLIT, FILE, ORDER)]
+    with folder.reporting("write"):
+        Path(folder.path).mkdir(parents=True, exist_ok=True)
+    writer = parcels.Writer(schema, columns, SPLIT, ORDER, folder.path, group_rows, 2 * _ROW_GROUP_BYTES)
+    packed = rows.sparse.mapInArrow(parcels.Packer(rows.densifier, FILE), from_arrow_schema(parcels.PARCELS))
+    packed.repartitionById(rows.files, "file").mapInArrow(
+        writer, from_arrow_schema(parcels.WRITTEN)
+    ).collect()
 
 
 @contextmanager

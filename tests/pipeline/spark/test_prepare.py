@@ -8,7 +8,7 @@ import pytest
 from timeloom.jobs.cli import execute
 from timeloom.pipeline import DataError, UsageError
 from timeloom.pipeline.dataset import NO_ACTION, SPLITS, Dataset, dataset_schema
-from timeloom.pipeline.spark import prepare
+from timeloom.pipeline.spark import densifying, prepare, writing
 from timeloom.pipeline.spark.layout import layout_warnings
 
 NAN = float("nan")
@@ -132,6 +132,28 @@ def test_order_and_partitioning_change_nothing(prepared, spark, log_table):
     for split in SPLITS:
         np.testing.assert_equal(read(first, split).to_pydict(), read(again, split).to_pydict())
     again.folder.remove()
+
+
+def test_arrow_writes_the_files_that_spark_would(spark, log_file, tmp_path, monkeypatch):
+    monkeypatch.setattr(densifying, "_BYTES_PER_FILE", 400_000)
+    monkeypatch.setattr(writing, "_ROW_GROUP_BYTES", 40_000)
+    log = log_file(list(decisions()))
+    prepare(log, tmp_path / "arrow", **SETTINGS)
+    monkeypatch.setattr(writing, "runs_here", lambda _: False)
+    prepare(log, tmp_path / "spark", **SETTINGS)
+    by_arrow, by_spark = (sorted(tmp_path.glob(f"{writer}/*/*.parquet")) for writer in ("arrow", "spark"))
+    assert len(by_spark) > len(SPLITS)
+    for pair in zip(by_arrow, by_spark, strict=True):
+        ours, theirs = map(pq.ParquetFile, pair)
+        assert "parquet-cpp" in ours.metadata.created_by
+        assert "parquet-mr" in theirs.metadata.created_by
+        assert ours.schema_arrow.equals(theirs.schema_arrow)
+        assert ours.num_row_groups == theirs.num_row_groups >= 1 + (pair[0].parent.name == "train")
+        for group in range(ours.num_row_groups):
+            np.testing.assert_equal(*(file.read_row_group(group).to_pydict() for file in (ours, theirs)))
+    assert spark.read.parquet(str(tmp_path / "arrow/train")).schema == (
+        spark.read.parquet(str(tmp_path / "spark/train")).schema
+    )
 
 
 def test_candidates_and_a_split_by_date(spark, log_file, rows_of, tmp_path):

@@ -1,0 +1,106 @@
+"""Shuffles dense rows as a few large parcels of Arrow, and writes them with Arrow's Parquet writer.
+
+Spark moves and encodes rows one value at a time, which takes several times as long. Like `dense`, this module
+is sent to the executors whole, so it may use NumPy and Arrow only.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+
+PARCELS = pa.schema({"file": pa.int32(), "rows": pa.binary()})
+WRITTEN = pa.schema({"rows": pa.int64()})
+
+_BYTES_AT_ONCE = 16 * 2**20
+
+Batches = Iterable[pa.RecordBatch]
+
+
+@dataclass(frozen=True)
+class Packer:
+    """Makes rows dense, and packs those that share a value of the column `file` into parcels."""
+
+    densify: Callable[[Batches], Batches]
+    file: str
+
+    def __call__(self, batches: Batches) -> Iterator[pa.RecordBatch]:
+        for batch in _gathered(self.densify(_gathered(batches))):
+            runs = dict(_runs(batch.take(np.argsort(batch[self.file].to_numpy(), kind="stable")), self.file))
+            parcels = [rows.serialize().to_pybytes() for rows in runs.values()]
+            yield pa.record_batch([list(runs), parcels], schema=PARCELS)
+
+
+@dataclass(frozen=True)
+class Writer:
+    """Writes the parcels of one file number: a file for each value of `part`, sorted by `order`."""
+
+    schema: pa.Schema
+    """Of the rows in a parcel."""
+    columns: list[str]
+    """Those to write."""
+    part: str
+    order: str
+    folder: str
+    """It has a folder for each part, under the name that Spark would give it."""
+    group_rows: int
+    group_bytes: int
+
+    def __call__(self, batches: Batches) -> Iterator[pa.RecordBatch]:
+        number, rows = self._unpack(batches)
+        if not len(rows):
+            return
+        order = np.argsort(rows[self.order].to_numpy())
+        parts = rows[self.part].to_numpy()[order]
+        rows = rows.select(self.columns)
+        for part in np.unique(parts):
+            file = Path(self.folder, f"{self.part}={part}", f"part-{number:05d}.parquet")
+            self._write(rows, order[parts == part], file)
+        yield pa.record_batch([[len(rows)]], schema=WRITTEN)
+
+    def _unpack(self, batches: Batches) -> tuple[int, pa.RecordBatch]:
+        number, pieces = 0, [pa.RecordBatch.from_pylist([], self.schema)]
+        for batch in batches:
+            for file, parcel in zip(*batch.columns, strict=True):
+                number = file.as_py()
+                # A copy, since Arrow's numbers must start at an aligned address.
+                pieces.append(pa.ipc.read_record_batch(parcel.as_py(), self.schema))
+        return number, _joined(pieces)
+
+    def _write(self, rows: pa.RecordBatch, chosen: NDArray[np.intp], file: Path) -> None:
+        file.parent.mkdir(exist_ok=True)
+        size = max(1, min(self.group_rows, self.group_bytes * len(rows) // rows.nbytes))
+        plain = {"use_dictionary": False, "write_statistics": False, "store_schema": False}
+        with pq.ParquetWriter(str(file), rows.schema, write_page_checksum=True, **plain) as writer:
+            for start in range(0, len(chosen), size):
+                writer.write_batch(rows.take(chosen[start : start + size]), size)
+
+
+def _gathered(batches: Batches) -> Iterator[pa.RecordBatch]:
+    waiting, size = [], 0
+    for batch in batches:
+        waiting.append(batch)
+        size += batch.get_total_buffer_size()
+        if size >= _BYTES_AT_ONCE:
+            yield _joined(waiting)
+            waiting, size = [], 0
+    if waiting:
+        yield _joined(waiting)
+
+
+def _joined(batches: list[pa.RecordBatch]) -> pa.RecordBatch:
+    if len(batches) == 1:
+        return batches[0]
+    columns = zip(*(batch.columns for batch in batches), strict=True)
+    return pa.record_batch([pa.concat_arrays(pieces) for pieces in columns], schema=batches[0].schema)
+
+
+def _runs(batch: pa.RecordBatch, column: str) -> Iterator[tuple[int, pa.RecordBatch]]:
+    values, starts = np.unique(batch[column].to_numpy(), return_index=True)
+    for value, (start, end) in zip(values, pairwise([*starts, len(batch)]), strict=True):
+        yield int(value), batch[start:end]
