@@ -9,6 +9,7 @@ from pyspark.sql import functions as F
 
 from timeloom.pipeline.errors import DataError
 from timeloom.pipeline.schema import ActionKind
+from timeloom.pipeline.spark.checks import ACTION_SETS, ACTIONS
 from timeloom.pipeline.spark.slates.dataset_columns import slate_facts
 from timeloom.pipeline.spark.splitting import TRAIN
 from timeloom.pipeline.spark.steps import Steps
@@ -45,26 +46,19 @@ def action_vectors(kind: ActionKind) -> Column:
 
 
 def take_census(steps: Steps) -> Census:
-    kept = steps.frame.where(is_kept())
+    kept, kind = steps.frame.where(is_kept()), steps.source.action_kind
     in_train = F.col(SPLIT) == TRAIN
-    entries = {"facts": kept.select(F.explode(_facts(steps, in_train)))}
-    for name in (*STATE_COLUMNS, "metrics"):
-        if name in kept.columns:
-            value = (
-                F.col("value")
-                if name in ("state_features", "metrics")
-                else F.nullif(F.array_size(_ids(name)), F.lit(0))
-            )
-            entries[name] = kept.select(SPLIT, F.explode(name)).select(
-                "key", F.when(in_train, value).alias("value")
-            )
-    if steps.source.action_kind == "discrete":
-        entries["action"] = _action_names(steps)
+    parts = [_tally_facts(kept, _facts(steps, in_train))]
+    for name in _logged(steps, *STATE_COLUMNS, "metrics"):
+        is_list = name not in ("state_features", "metrics")
+        value = F.nullif(F.array_size(_ids(name)), F.lit(0)) if is_list else F.col("value")
+        parts.append(_tally(name, kept.select(SPLIT, F.explode(name)), F.when(in_train, value)))
+    if kind == "discrete":
+        parts.append(_tally("action", _action_names(steps), F.lit(1)))
     else:
-        maps = kept.select(SPLIT, F.explode(action_vectors(steps.source.action_kind)).alias("vector"))
-        vectors = maps.select(SPLIT, F.explode("vector"))
-        entries["action_features"] = vectors.select("key", F.when(in_train, F.col("value")).alias("value"))
-    parts = [_tally(name, rows) for name, rows in entries.items()]
+        maps = kept.select(SPLIT, F.explode(action_vectors(kind)).alias("vector"))
+        entries = maps.select(SPLIT, F.explode("vector"))
+        parts.append(_tally("action_features", entries, F.when(in_train, F.col("value"))))
     census: Census = defaultdict(dict)
     for column, key, *numbers in reduce(lambda whole, part: whole.union(part), parts).collect():
         census[column][key] = Tally(*(number or 0 for number in numbers))
@@ -81,40 +75,52 @@ def _ids(column: str) -> Column:
     return F.map_keys("value") if "score" in column else F.col("value")
 
 
-def _facts(steps: Steps, in_train: Column) -> Column:
+def _logged(steps: Steps, *names: str) -> list[str]:
+    """Those of the columns that the table has. The others are not worth a pass over the rows."""
+    return [name for name in names if name in steps.source.frame.columns]
+
+
+def _facts(steps: Steps, in_train: Column) -> dict[str, Column]:
     kind = steps.source.action_kind
-    facts = slate_facts() if kind == "slate" else {}
-    if kind == "discrete":
+    facts = {"reward": F.when(in_train, F.col("reward"))} | (slate_facts() if kind == "slate" else {})
+    if kind != "discrete":
+        return facts | {"vectors": F.when(in_train, F.size(action_vectors(kind)))}
+    if _logged(steps, "action_probabilities"):
         facts["distributions"] = F.when(has_entries("action_probabilities"), 1)
-        sets = ("possible_actions", "possible_next_actions")
+    if _logged(steps, *ACTION_SETS):
         sizes = (
             F.when(has_entries(name), F.size(F.array_distinct(F.array_remove(F.array_compact(name), ""))))
-            for name in sets
+            for name in ACTION_SETS
         )
         facts["allowed"] = F.least(*sizes)
-    else:
-        facts["vectors"] = F.when(in_train, F.size(action_vectors(kind)))
-    return F.create_map(*(part for name, value in facts.items() for part in (F.lit(name), value)))
+    return facts
 
 
 def _action_names(steps: Steps) -> DataFrame:
     reached = is_kept()
     if steps.multi_steps:  # A window may end on a day of the lookahead.
         reached |= (F.col(FATE) == "context") & (F.col(ERRORS) == "")
-    lists = (F.col("possible_actions"), F.col("possible_next_actions"), F.map_keys("action_probabilities"))
-    names = F.concat(F.array("action", "next_action"), *(F.coalesce(names, F.array()) for names in lists))
-    rows = steps.frame.where(reached).select(F.explode(names).alias("key"), F.lit(1).alias("value"))
-    return rows.where(F.col("key") != "")
+    rows, names = steps.frame.where(reached), F.array(*ACTIONS)
+    if _logged(steps, *ACTION_SETS, "action_probabilities"):
+        lists = (*map(F.col, ACTION_SETS), F.map_keys("action_probabilities"))
+        names = F.concat(names, *(F.coalesce(each, F.array()) for each in lists))
+    else:
+        rows = rows.select(*ACTIONS).distinct()
+    return rows.select(F.explode(names).alias("key")).where(F.col("key") != "")
 
 
-def _tally(column: str, entries: DataFrame) -> DataFrame:
-    value = F.col("value").cast("double")
-    tallies = entries.groupBy("key").agg(
-        F.count(value).alias("count"),
-        F.min(value).alias("low"),
-        F.max(value).alias("high"),
-        F.avg(value).alias("mean"),
-        F.stddev_pop(value).alias("stddev"),
-    )
-    numbers = ("count", "low", "high", "mean", "stddev")
-    return tallies.select(F.lit(column), F.col("key").cast("string"), *numbers).limit(MOST + 1)
+def _numbers(value: Column) -> list[Column]:
+    """The fields of a `Tally`."""
+    measures = {"count": F.count, "low": F.min, "high": F.max, "mean": F.avg, "stddev": F.stddev_pop}
+    return [measure(value.cast("double")).alias(name) for name, measure in measures.items()]
+
+
+def _tally(column: str, entries: DataFrame, value: Column) -> DataFrame:
+    tallies = entries.groupBy("key").agg(*_numbers(value))
+    return tallies.select(F.lit(column), F.col("key").cast("string"), *tallies.columns[1:]).limit(MOST + 1)
+
+
+def _tally_facts(rows: DataFrame, facts: dict[str, Column]) -> DataFrame:
+    tallies = (F.struct(F.lit(name).alias("key"), *_numbers(F.col(name))) for name in facts)
+    values = rows.select(*(value.alias(name) for name, value in facts.items()))
+    return values.agg(F.array(*tallies).alias("tallies")).select(F.lit("facts"), F.inline("tallies"))

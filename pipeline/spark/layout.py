@@ -66,7 +66,7 @@ def fit_layout(
         actions=actions,
         metrics=tuple(sorted(census["metrics"].keys() - {"reward"})),
         masked=allowed.count > 0 and allowed.low < len(actions.names),
-        has_distributions=is_discrete and census["facts"]["distributions"].count > 0,
+        has_distributions=census["facts"].get("distributions", _NEVER).count > 0,
         multi_steps=multi_steps,
     )
     wanted = {id: name for id, name in names.items() if settings.normalization.keeps(id, name)}
@@ -89,7 +89,7 @@ def layout_warnings(dropped: list[str], actions: tuple[str, ...]) -> Iterator[Pr
 
 
 def reward_spread(census: Census) -> Spread:
-    reward = census["metrics"]["reward"]
+    reward = census["facts"]["reward"]
     # The last digits of a sum depend on its order, and so on how Spark ran.
     digits = 9 - int(np.log10(max(abs(reward.low), abs(reward.high)) or 1))
     return Spread(
