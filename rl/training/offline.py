@@ -141,7 +141,7 @@ class DatasetFeed:
         if batch.action_probability is None or not (batch.action_probability > 0).all():
             raise DataError(
                 f"{algorithm} needs an action_probability in every row, and {self.description} lacks some. "
-                "Log them, or choose a method that needs none."
+                "Log them, or choose a method that needs none. Those below 1e-45 count as lacking."
             )
 
 

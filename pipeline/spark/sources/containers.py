@@ -21,6 +21,7 @@ from timeloom.pipeline.spark.sources.table import Field
 
 # Python's repr of a dict or a list, which pandas writes to CSV, is read as well.
 _JSON = {"allowUnquotedFieldNames": "true", "allowSingleQuotes": "true"}
+_NUMPY = r"^\[(?:[-+.\de\s]|nan|inf|True|False|true|false)*+\]$"
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ def as_list(field: Field) -> Field:
         refuse(field, "lists")
     text = F.trim(as_text(field))
     words = F.split(F.regexp_replace(text, r"^\{(.*)\}$", "$1"), r"\s*[|;,]\s*")
-    items = F.when(text.startswith("["), _from_json(text, "array<string>"))
+    items = F.when(text.startswith("["), _bracketed(text))
     items = items.when(~is_missing(text) & ~text.rlike(r"""^\{\s*["']"""), F.array_remove(words, ""))
     return Field(field.name, items, ArrayType(StringType()), in_json=True)
 
@@ -145,7 +146,7 @@ def pairs_in(field: Field) -> tuple[Column, Field]:
             return pairs_in(field.holding(F.to_json(field.column), StringType()))
         case StringType() | NullType():
             text = F.trim(as_text(field))
-            listed = F.when(text.startswith("["), _by_position(_from_json(text, "array<string>")))
+            listed = F.when(text.startswith("["), _by_position(_bracketed(text)))
             pairs = listed.otherwise(F.map_entries(_from_json(text, "map<string,string>")))
             return pairs, Field(field.name, field.column, StringType(), in_json=True)
         case _:
@@ -168,6 +169,13 @@ def _pair(key: Column, value: Column) -> Column:
 
 def _by_position(items: Column) -> Column:
     return F.transform(items, lambda value, at: _pair(at.cast("string"), value))
+
+
+def _bracketed(text: Column) -> Column:
+    """A JSON list, or an array of numbers or booleans as NumPy prints it, unless it has left some out."""
+    is_numpy = text.rlike(_NUMPY) & ~text.contains("...")
+    spaced = F.array_remove(F.split(text, r"[\[\]\s]+"), "")
+    return F.when(is_numpy, spaced).otherwise(_from_json(text, "array<string>"))
 
 
 def _from_json(text: Column, schema: str) -> Column:

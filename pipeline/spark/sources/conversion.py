@@ -58,6 +58,8 @@ class Conversion:
             return scalars.read_boolean(field)
         if name in ("reward", "action_probability") or self.form.type_of(name) == T.ArrayType(T.DoubleType()):
             return scalars.read_number(field, mark)
+        if name in ("slate", "best_slate") and isinstance(field.type, T.BooleanType):
+            scalars.refuse(field, "positions among the candidates")
         is_time = isinstance(field.type, T.TimestampType | T.TimestampNTZType | T.DateType)
         if name == "sequence_number" and (is_time or self.survey.sequence_is_time):
             return times.read_microseconds(field, order, self.time_zone)

@@ -1,6 +1,7 @@
 import csv
 import json
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.orc
 import pyarrow.parquet as pq
@@ -34,6 +35,9 @@ WRITERS = {
     ),
     "lines.jsonl": lambda rows, path: path.write_text("\n".join(map(json.dumps, rows))),
     "pandas.csv": lambda rows, path: write_csv(rows, path, repr),
+    "pandas from parquet.csv": lambda rows, path: write_csv(
+        [row | {"items": json.dumps(row["items"])} for row in rows], path, lambda cell: str(np.array(cell))
+    ),
 }
 
 
@@ -55,6 +59,12 @@ def test_a_bandit_row_is_named_by_its_slate(spark):
     found = read_source(spark, spark.createDataFrame(pa.Table.from_pylist(rows)), SETTINGS).frame.collect()
     assert len({row.mdp_id.partition("/")[0] for row in found}) == 3
     assert [{0: 1.0, 1: 2.0}, {0: 3.0, 1: 5.0}] in [row.candidates for row in found]
+
+
+def test_a_mask_is_not_taken_for_positions(spark):
+    frame = spark.createDataFrame(pa.Table.from_pylist([ROW | {"shown": [True, False]}]))
+    with pytest.raises(DataError, match='"shown" holds boolean, not positions'):
+        read_source(spark, frame, SETTINGS)
 
 
 def test_requests_need_no_slate(spark):
