@@ -28,7 +28,10 @@ def sample(
     file.check_file_output(overwrite)
     tables, episodes = _first_rows(generator.generate(options), options.rows), 0
     first = next(tables)
-    with file.replacing() as stream, pq.ParquetWriter(stream, first.schema) as writer:
+    with (
+        file.replacing() as stream,
+        pq.ParquetWriter(stream, first.schema, write_page_checksum=True) as writer,
+    ):
         for table in chain([first], tables):
             writer.write_table(table)
             episodes += pc.count_distinct(table["mdp_id"]).as_py()
