@@ -22,6 +22,8 @@ _PLAY_SEED = 1_000
 _CAUSES = ["0", "1", "2", "3"]
 """What the scorer sees. From the earnings so far it could read the total off the last steps."""
 _WIDE, _NARROW = {"hidden": [256, 128]}, {"hidden": [128, 64]}
+_SGD = {"optimizer": {"name": "SGD"}, "reward_scale": 1}
+"""SGD's steps shrink with the rewards, and the mark's learning rate is for unscaled ones."""
 
 
 def held_out_mse(work: Path, credit: str, mark: float, kind: str, **settings: Any) -> tuple[float, float]:
@@ -70,7 +72,7 @@ def checks() -> list[Check]:
 
     return [
         row("single step", "linear", 0.1, "single_step", network=_WIDE),
-        row("sgd", "linear", 0.1, "single_step", 10_000, network=_WIDE, optimizer={"name": "SGD"}),
+        row("sgd", "linear", 0.1, "single_step", 10_000, network=_WIDE, **_SGD),
         row("negative control", "neighbour", 100, "single_step", network=_WIDE),
         row("3-gram mlp", "neighbour", 0.2, "ngram", network=_WIDE),
         row("3-gram convolution", "neighbour", 0.2, "ngram_conv", network=_NARROW),
