@@ -20,6 +20,7 @@ from timeloom.rl.slates.seq2slate_settings import Seq2SlateSettings
 from timeloom.rl.task import Task
 
 _SAMPLING = PolicySettings(kind="softmax")
+_SMALLEST = torch.finfo(torch.float32).tiny
 _MOST_WEIGHTS = 2**28
 """Of attention, in one batch. With what the gradient keeps, that is about 4 GB."""
 
@@ -85,7 +86,10 @@ class Seq2Slate(SlateAlgorithm[Seq2SlateSettings]):
             losses["mean_ratio"] = ratio.mean().detach()
         if self.baseline is not None:
             error = reward - self.baseline(batch.state, batch.candidates, batch.allowed)
-            losses["baseline"], advantage = error.square().mean(), error.detach()
+            # So weighted, it follows the policy's reward and not the logger's, which calms the gradient.
+            # Under a clamp the baseline moves the optimum too, and the logger's gives the better policy.
+            weights = ratio.detach() + _SMALLEST if settings.clamp == "none" else torch.ones_like(ratio)
+            losses["baseline"], advantage = (weights * error.square()).sum() / weights.sum(), error.detach()
         if self.step >= settings.baseline_warmup or not self.training:
             losses["actor"] = -(ratio * advantage).mean()
         return losses

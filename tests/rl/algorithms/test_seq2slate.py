@@ -130,6 +130,10 @@ def test_the_policys_loss(settings, actor):
     assert losses(**settings)[0]["actor"] == pytest.approx(actor)
 
 
+def test_without_a_clamp_the_baseline_follows_the_policy():
+    assert losses(clamp="none")[0]["baseline"] == pytest.approx((5 * 1.5**2 + 0.5 * 0.5**2) / 5.5)
+
+
 def test_statistics_are_in_the_rewards_own_units():
     expected = {"actor": -3.625, "baseline": (1.5**2 + 0.5**2) / 2, "reward": 10, "mean_ratio": 2.75}
     assert losses()[0] == pytest.approx(expected)
