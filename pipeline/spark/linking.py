@@ -1,5 +1,7 @@
 """Puts the rows of each episode in order, and joins each to the steps that follow it."""
 
+from collections.abc import Mapping
+
 from pyspark.sql import Column, DataFrame, Window
 from pyspark.sql import functions as F
 
@@ -15,7 +17,6 @@ from timeloom.pipeline.spark.working import (
     FATE,
     FINGERPRINT,
     FIRST_DS,
-    FOLLOWING,
     HAS_NEXT,
     IN_RANGE,
     STATE_COLUMNS,
@@ -27,7 +28,9 @@ from timeloom.pipeline.spark.working import (
 )
 
 _ORDINAL = "sequence_number_ordinal"
-_EPISODE = "__episode"
+_SEEN = "__seen_"
+
+Values = Mapping[str, Column]
 
 
 def drop_copies(rows: DataFrame) -> DataFrame:
@@ -50,10 +53,8 @@ def link_steps(
     `ends_episode` says whether an episode's last row is terminal when its flags do not say.
     Steps that lie more than `widest` apart are not joined.
     """
-    rows = _look_around(
-        rows, NEXT_COLUMNS if source.action_kind == "slate" else ("action", "possible_actions")
-    )
-    episode, following = F.col(_EPISODE), F.col(FOLLOWING)
+    decision = NEXT_COLUMNS if source.action_kind == "slate" else ("action", "possible_actions")
+    rows, episode, following = _look_around(rows, decision)
     step = F.col("sequence_number")
     gap = F.try_subtract(following["sequence_number"], step)
     is_cut = holds("truncated")
@@ -82,33 +83,41 @@ def link_steps(
         failed["step_after_truncation"] = is_cut & ~is_terminal & gap.isNotNull()
     rows = flag(rows, {name: F.col("mdp_id").isNotNull() & fault for name, fault in failed.items()})
     rows = rows.withColumns({"__terminal": is_terminal, "__linked": is_linked, "__gap": gap})
-    return _fill_in(rows, source, settings)
+    return _fill_in(rows, episode, following, source, settings)
 
 
-def _look_around(rows: DataFrame, decision: tuple[str, ...]) -> DataFrame:
-    """All that a row needs to know of the others.
+def _look_around(rows: DataFrame, decision: tuple[str, ...]) -> tuple[DataFrame, Values, Values]:
+    """All that a row needs to know of the others: of its episode, and of the row that follows it.
 
     Each frame is a fixed offset or runs from the start, so an episode of any length takes linear time.
+    The values are plain columns, since Spark would copy each state into a struct and out again.
     """
     order = in_episode()
     so_far = order.rowsBetween(Window.unboundedPreceding, Window.currentRow)
     step = F.col("sequence_number")
-    before, after, after_that = F.lag(step).over(order), F.lead(step).over(order), F.lead(step, 2).over(order)
-    has_unplaced_row = F.first(step).over(so_far).isNull()  # Nulls come first.
-    episode = F.struct(
-        holds((step == before) | (step == after)).alias("conflicts"),
-        holds(after == after_that).alias("next_conflicts"),
-        has_unplaced_row.alias("has_unplaced_row"),
-        (F.dense_rank().over(order) - has_unplaced_row.cast("int")).cast("long").alias("ordinal"),
-        F.min(_ORDINAL).over(so_far).alias("first_given_ordinal"),
-        F.min(step).over(so_far).alias("first_step"),
-        F.min(F.when(F.col("terminal"), step)).over(so_far).alias("terminal_step"),
-        F.first(F.when(step.isNotNull(), F.col(UNIT)), ignorenulls=True).over(so_far).alias("unit"),
-        F.first(F.when(step.isNotNull(), F.col("ds")), ignorenulls=True).over(so_far).alias("ds"),
-    )
     states = [name for name in STATE_COLUMNS if name in rows.columns]
     wanted = (*states, "sequence_number", _ORDINAL, *decision, ERRORS, IN_RANGE, FINGERPRINT)
-    return rows.withColumns({_EPISODE: episode, FOLLOWING: F.lead(F.struct(*wanted)).over(order)})
+    windows = {name: F.lead(name).over(order) for name in wanted} | {
+        "before": F.lag(step).over(order),
+        "after_next": F.lead(step, 2).over(order),
+        "opening": F.first(step).over(so_far),
+        "rank": F.dense_rank().over(order),
+        "first_given_ordinal": F.min(_ORDINAL).over(so_far),
+        "first_step": F.min(step).over(so_far),
+        "terminal_step": F.min(F.when(F.col("terminal"), step)).over(so_far),
+        "unit": F.first(F.when(step.isNotNull(), F.col(UNIT)), ignorenulls=True).over(so_far),
+        "ds": F.first(F.when(step.isNotNull(), F.col("ds")), ignorenulls=True).over(so_far),
+    }
+    seen = {name: F.col(_SEEN + name) for name in windows}
+    following = {name: seen.pop(name) for name in wanted}
+    after, has_unplaced_row = following["sequence_number"], seen["opening"].isNull()  # Nulls come first.
+    episode = seen | {
+        "conflicts": holds((step == seen["before"]) | (step == after)),
+        "next_conflicts": holds(after == seen["after_next"]),
+        "has_unplaced_row": has_unplaced_row,
+        "ordinal": (seen["rank"] - has_unplaced_row.cast("int")).cast("long"),
+    }
+    return rows.withColumns({_SEEN + name: value for name, value in windows.items()}), episode, following
 
 
 def _differs(given: str, state: Column) -> Column:
@@ -117,9 +126,10 @@ def _differs(given: str, state: Column) -> Column:
     return ~is_same
 
 
-def _fill_in(rows: DataFrame, source: Source, settings: ValidateSettings) -> DataFrame:
+def _fill_in(
+    rows: DataFrame, episode: Values, following: Values, source: Source, settings: ValidateSettings
+) -> DataFrame:
     """Give each column its final value. What a timeline already says stays."""
-    episode, following = F.col(_EPISODE), F.col(FOLLOWING)
     is_terminal, is_linked, gap = F.col("__terminal"), F.col("__linked"), F.col("__gap")
     elapsed = F.coalesce("time_since_first", F.try_subtract("sequence_number", episode["first_step"]))
     is_truncated = ~is_terminal & (~is_linked | is_past_window(F.try_add(elapsed, gap), settings))
@@ -136,7 +146,7 @@ def _fill_in(rows: DataFrame, source: Source, settings: ValidateSettings) -> Dat
     values = {
         f"next_{name}": F.coalesce(f"next_{name}", F.when(is_linked, following[name])) for name in states
     }
-    values |= _next_actions(source, is_terminal, is_linked) | {
+    values |= _next_actions(source, following, is_terminal, is_linked) | {
         "action_probability": logged_probability(source.action_kind),
         "metrics": _with_reward(F.col("metrics")),
         "terminal": F.when(is_bad, F.col("terminal")).otherwise(is_terminal),
@@ -152,13 +162,16 @@ def _fill_in(rows: DataFrame, source: Source, settings: ValidateSettings) -> Dat
         FINGERPRINT: F.xxhash64(FINGERPRINT, following[FINGERPRINT]),
         FATE: fate,
     }
-    return rows.withColumns(values).drop(_EPISODE, FOLLOWING, "__terminal", "__linked", "__gap")
+    seen = (name for name in rows.columns if name.startswith(_SEEN))
+    return rows.withColumns(values).drop(*seen, "__terminal", "__linked", "__gap")
 
 
-def _next_actions(source: Source, is_terminal: Column, is_linked: Column) -> dict[str, Column]:
+def _next_actions(
+    source: Source, following: Values, is_terminal: Column, is_linked: Column
+) -> dict[str, Column]:
     if source.action_kind == "slate":
-        return next_slates(F.col(FOLLOWING), is_terminal, is_linked)
-    following, given, given_set = F.col(FOLLOWING), F.col("next_action"), F.col("possible_next_actions")
+        return next_slates(following, is_terminal, is_linked)
+    given, given_set = F.col("next_action"), F.col("possible_next_actions")
     is_discrete = source.action_kind == "discrete"
     nothing = F.lit("") if is_discrete else F.create_map().cast("map<bigint,double>")
     is_given = given != "" if is_discrete else has_entries(given)

@@ -1,5 +1,7 @@
 """The values that a slate's other columns give, where the log does not state them."""
 
+from collections.abc import Mapping
+
 from pyspark.sql import Column
 from pyspark.sql import functions as F
 
@@ -48,7 +50,7 @@ def drawn_probability() -> Column:
     return F.when(F.col("logger_weights").isNotNull(), positive)
 
 
-def next_slates(following: Column, is_terminal: Column, is_linked: Column) -> dict[str, Column]:
+def next_slates(following: Mapping[str, Column], is_terminal: Column, is_linked: Column) -> dict[str, Column]:
     """Positions and values fit only their own candidates, so all are as given, or all from the next row."""
     lacks_values = following["candidate_values"].isNotNull() & ~has_entries("next_candidate_values")
     is_whole = has_entries("next_candidates") & has_entries("next_slate") & ~lacks_values
