@@ -3,7 +3,7 @@
 It is sent to the executors whole, so it may use NumPy and Arrow only.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,6 +31,8 @@ class Densifier:
     metrics: list[str]
     has_slates: bool = False
     """An action is then positions among the candidates, and passes through."""
+    usual_ids: Sequence[int] = ()
+    """A state with just these keys, in this order, may come as its values alone, in `usual_state`."""
 
     def __call__(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         rows = max(1, _BYTES_AT_ONCE // self.row_bytes)
@@ -52,7 +54,9 @@ class Densifier:
         return pa.record_batch([values[name] for name in self.schema.names], schema=self.schema)
 
     def _situation(self, values: dict[str, pa.Array], prefix: str) -> dict[str, pa.Array]:
-        dense = {"state": as_lists(_scatter(values[f"{prefix}state"], self.state_ids, np.nan, np.float32))}
+        dense = {
+            "state": as_lists(self._states(values[f"{prefix}state"], values.get(f"{prefix}usual_state")))
+        }
         action = values[f"{prefix}action"]
         if self.action_names:
             dense["action"] = pa.array(_positions(action, self.action_names, NO_ACTION), pa.int32())
@@ -66,6 +70,16 @@ class Densifier:
         if self.list_ids:
             dense |= _id_lists(values[f"{prefix}ids"], values[f"{prefix}id_scores"], self.list_ids)
         return dense
+
+    def _states(self, maps: pa.MapArray, usual: pa.ListArray | None) -> NDArray[np.float32]:
+        states = _scatter(maps, self.state_ids, np.nan, np.float32)
+        if usual is not None:
+            places = _positions(pa.array(self.state_ids, pa.int64()), list(self.usual_ids))
+            given = _entries(usual).to_numpy(zero_copy_only=False).reshape(-1, len(self.usual_ids))
+            ordered = given.astype(np.float32).take(places, axis=1)
+            ordered[:, places < 0] = np.nan
+            states[_lengths(usual) > 0] = ordered
+        return states
 
     def _vectors(self, actions: pa.MapArray) -> NDArray[np.float32]:
         vectors = _scatter(actions, self.action_ids, 0, np.float32)

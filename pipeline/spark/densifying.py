@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from statistics import mode
 
 import numpy as np
 import pyarrow as pa
@@ -13,9 +14,11 @@ from timeloom.pipeline.dataset import Layout, dataset_schema
 from timeloom.pipeline.spark import dense
 from timeloom.pipeline.spark.census import Census
 from timeloom.pipeline.spark.slates.dataset_columns import slate_choice, slate_outcomes
+from timeloom.pipeline.spark.sources.containers import constants
 from timeloom.pipeline.spark.working import FILE, HAS_NEXT, ORDER, SPLIT, UNIT, WINDOW, has_entries
 
 _BYTES_PER_FILE = 64 * 2**20
+_ROWS_FOR_KEYS = 20
 
 cloudpickle.register_pickle_by_value(dense)  # type: ignore[no-untyped-call]
 
@@ -47,7 +50,9 @@ def bytes_per_row(layout: Layout, census: Census, train_rows: int) -> int:
     return 128 + situation * (3 if layout.multi_steps else 2) + 8 * doubles
 
 
-def densify(rows: DataFrame, count: int, layout: Layout, row_bytes: int, seed: int) -> DenseRows:
+def densify(
+    rows: DataFrame, count: int, layout: Layout, row_bytes: int, seed: int, usual_ids: list[int]
+) -> DenseRows:
     """The files and the order within them depend on the rows and the seed alone."""
     files = -(-count * row_bytes // _BYTES_PER_FILE)
     order = F.xxhash64(F.lit("shuffle"), F.lit(seed), "mdp_id", "sequence_number")
@@ -86,11 +91,21 @@ def densify(rows: DataFrame, count: int, layout: Layout, row_bytes: int, seed: i
         action_ids=[feature.id for feature in layout.actions.features],
         metrics=list(layout.metrics),
         has_slates=has_slates,
+        usual_ids=usual_ids,
     )
-    sparse = rows.select(
-        *(values[name].alias(name) for name in schema.names if not name.endswith("id_counts"))
-    )
-    return DenseRows(sparse, densifier, files)
+    values = {name: values[name] for name in schema.names if not name.endswith("id_counts")}
+    for prefix in ("", "next_", "window_next_"):
+        if usual_ids and (state := values.get(f"{prefix}state")) is not None:
+            is_usual = F.map_keys(state) == constants(usual_ids).cast("array<bigint>")
+            values[f"{prefix}usual_state"] = F.when(is_usual, F.map_values(state))
+            values[f"{prefix}state"] = F.when(~is_usual, state)
+    return DenseRows(rows.select(*(value.alias(name) for name, value in values.items())), densifier, files)
+
+
+def usual_keys(rows: DataFrame) -> list[int]:
+    """Most logs give every state the same keys, and Spark hands over a list far faster than a map."""
+    keys = rows.select(F.map_keys("state_features")).take(_ROWS_FOR_KEYS)
+    return list(mode([tuple(row[0] or ()) for row in keys] or [()]))
 
 
 def situation(

@@ -122,9 +122,9 @@ def _dense_features(facts: _Facts, names: Mapping[int, str]) -> list[Feature]:
 
 def _with_extremes(sample: NDArray[np.float64], tally: Tally, few: int) -> NDArray[np.float64]:
     """A sample of only a few values would make a flag or an enum of a feature whose others are rare."""
-    distinct = np.unique(sample)
-    if len(distinct) > max(few, 2):
-        return sample
+    for part in (sample[: 10 * few], sample):  # The first values mostly settle it.
+        if len(distinct := np.unique(part)) > max(few, 2):
+            return sample
     return np.concatenate([sample, np.setdiff1d([tally.low, tally.high], distinct)])
 
 

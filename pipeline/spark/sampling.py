@@ -1,10 +1,11 @@
 """Seeded samples of each feature's values, the same for any order or partitioning of the rows."""
 
 from collections.abc import Mapping
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
+import pyarrow.compute as pc
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
@@ -43,10 +44,11 @@ def sample_entries(
             F.expr(f"key IN ({', '.join(map(str, rates))})")
         )  # `isin` calls the JVM for each.
     sample = entries.select("key", "value").where(F.col("value").isNotNull()).toArrow()
-    keys: NDArray[np.int64] = sample["key"].to_numpy()
-    order = np.argsort(keys)
-    keys, values = keys[order], sample["value"].combine_chunks().take(order)
-    return {id: values[np.searchsorted(keys, id) : np.searchsorted(keys, id, side="right")] for id in rates}
+    places = pc.index_in(sample["key"], pa.array(rates, sample["key"].type)).to_numpy()
+    order = np.argsort(places.astype(np.min_scalar_type(len(rates))), kind="stable")  # A radix sort.
+    values = sample["value"].combine_chunks().take(order)
+    spans = pairwise([0, *np.bincount(places, minlength=len(rates)).cumsum()])
+    return {id: values[start:end] for id, (start, end) in zip(rates, spans, strict=True)}
 
 
 def _thinned(entries: DataFrame, rates: Mapping[int, float]) -> DataFrame:

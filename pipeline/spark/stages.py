@@ -21,7 +21,7 @@ from timeloom.pipeline.schema import TimelineManifest
 from timeloom.pipeline.settings import parse_settings
 from timeloom.pipeline.spark.audit import Audit, audit, refuse_errors
 from timeloom.pipeline.spark.census import take_census
-from timeloom.pipeline.spark.densifying import bytes_per_row, densify
+from timeloom.pipeline.spark.densifying import bytes_per_row, densify, usual_keys
 from timeloom.pipeline.spark.layout import fit_layout, reward_spread
 from timeloom.pipeline.spark.session import spark_session
 from timeloom.pipeline.spark.sources.catalog import check_table_output, is_table, write_table
@@ -149,7 +149,7 @@ def prepare(
             config=chosen.recorded(),
         )
         row_bytes = bytes_per_row(layout, census, sizes["train"].rows)
-        rows = densify(steps.kept(), totals.rows, layout, row_bytes, chosen.seed)
+        rows = densify(steps.kept(), totals.rows, layout, row_bytes, chosen.seed, usual_keys(train))
         with progress("Writing the dataset"), drafting(output, DatasetManifest, overwrite) as draft:
             write_splits(rows, {split: size.rows for split, size in sizes.items()}, draft.folder)
             quarantine = set_aside(steps, found, draft)
