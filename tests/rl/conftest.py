@@ -2,6 +2,9 @@ import numpy as np
 import pytest
 import torch
 
+from timeloom.pipeline.dataset import Actions, Slates
+from timeloom.pipeline.features.feature import Feature
+
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
@@ -27,7 +30,18 @@ def random_logs(make_dataset):
     allowed = np.arange(3) != (chosen[:, None] + 1) % 3
     vectors = random.uniform(-1, 1, (rows, 3, 2))
     candidates = [vectors[row, : 1 + row % 3].ravel() for row in range(rows)]
+    slates = Actions(
+        kind="slate",
+        features=[Feature(id=index, name=str(index), type="untouched") for index in range(2)],
+        slates=Slates(size=1, most_candidates=3, columns=("position_rewards",)),
+    )
+    shown = {
+        "action": chosen[:, None],
+        "candidates": candidates,
+        "position_rewards": shared["reward"][:, None],
+    }
     return {
+        "slate": make_dataset(shared | shown, actions=slates),
         "discrete": make_dataset(shared | {"action": chosen, "allowed": allowed}),
         "parametric": make_dataset(shared | {"action": vectors[:, 0], "candidates": candidates}),
         "continuous": make_dataset(shared | {"action": vectors[:, 0]}),
