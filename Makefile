@@ -5,17 +5,20 @@ unexport PYTHONDONTWRITEBYTECODE
 CONDA := $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
 HAS_JAVA := $(BIN)/python -c 'from timeloom.pipeline.spark.java import java_home; java_home()' 2>/dev/null
 
-.PHONY: demo test test-spark test-rest lint install java docs bench
+.PHONY: demo test test-spark test-cluster test-rest lint install java docs bench
 
 demo: install java
 	$(BIN)/timeloom run cartpole --output out/cartpole --overwrite
 
-# Spark's tests take about as long as all the rest, so the two run side by side.
+# The parts run side by side, which keeps two cores busy to the end.
 test: install java
-	OMP_NUM_THREADS=1 $(MAKE) --jobs 2 test-spark test-rest
+	OMP_NUM_THREADS=1 $(MAKE) --jobs 3 test-spark test-cluster test-rest
 
 test-spark: install java
-	$(BIN)/pytest --quiet -m spark
+	$(BIN)/pytest --quiet -m 'spark and not cluster'
+
+test-cluster: install java
+	$(BIN)/pytest --quiet -m cluster
 
 test-rest: lint
 	$(BIN)/pytest --quiet -m 'not spark'

@@ -40,10 +40,15 @@ def public_data():
 
 @pytest.fixture(scope="session")
 def spark():
-    """One local session for the whole suite."""
+    """One local session for the whole suite.
+
+    It interprets each query as first planned: on a few rows, compiling and replanning take most of the time.
+    test_cluster.py holds that sessions with Spark's defaults give the same.
+    """
     from timeloom.pipeline.spark.session import spark_session
 
-    with spark_session(brief=True) as session:
+    conf = {"codegen.wholeStage": False, "codegen.factoryMode": "NO_CODEGEN", "adaptive.enabled": False}
+    with spark_session(conf={f"spark.sql.{key}": value for key, value in conf.items()}, brief=True) as session:
         yield session
 
 
