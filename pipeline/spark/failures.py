@@ -53,7 +53,8 @@ def _translate(error: Exception) -> TimeloomError:
         return TimeloomError(f"Spark ran out of memory. {_MORE_MEMORY}")
     if "No space left on device" in text:
         return TimeloomError(
-            "Spark ran out of disk. Free some, or choose another with --conf spark.local.dir=DIR."
+            "Spark ran out of disk, under the output or its own scratch folder: No space left on device. "
+            "Free some, or move the scratch folder with --conf spark.local.dir=DIR."
         )
     if re.search(r"No module named '(timeloom|numpy|pyarrow|pydantic|pandas|scipy|fsspec|rich)", text):
         return UsageError(
