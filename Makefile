@@ -5,20 +5,20 @@ unexport PYTHONDONTWRITEBYTECODE
 CONDA := $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
 HAS_JAVA := $(BIN)/python -c 'from timeloom.pipeline.spark.java import java_home; java_home()' 2>/dev/null
 
-.PHONY: demo test test-spark test-cluster test-rest lint install java docs bench
+.PHONY: demo test test-spark test-end-to-end test-rest lint install java docs bench
 
 demo: install java
 	$(BIN)/timeloom run cartpole --output out/cartpole --overwrite
 
 # The parts run side by side, which keeps two cores busy to the end.
 test: install java
-	OMP_NUM_THREADS=1 $(MAKE) --jobs 3 test-spark test-cluster test-rest
+	OMP_NUM_THREADS=1 $(MAKE) --jobs 3 test-spark test-end-to-end test-rest
 
 test-spark: install java
-	$(BIN)/pytest --quiet -m 'spark and not cluster'
+	$(BIN)/pytest --quiet -m 'spark and not end_to_end'
 
-test-cluster: install java
-	$(BIN)/pytest --quiet -m cluster
+test-end-to-end: install java
+	$(BIN)/pytest --quiet -m end_to_end
 
 test-rest: lint
 	$(BIN)/pytest --quiet -m 'not spark'

@@ -28,6 +28,12 @@ settings.load_profile("timeloom")
 # Tests press Ctrl-C, which a job that a shell starts in the background would ignore.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+INTERPRETED = {
+    "spark.sql.codegen.wholeStage": "false",
+    "spark.sql.codegen.factoryMode": "NO_CODEGEN",
+    "spark.sql.adaptive.enabled": "false",
+}
+
 
 @pytest.fixture(scope="session")
 def public_data():
@@ -47,15 +53,26 @@ def spark():
     """
     from timeloom.pipeline.spark.session import spark_session
 
-    conf = {"codegen.wholeStage": False, "codegen.factoryMode": "NO_CODEGEN", "adaptive.enabled": False}
-    with spark_session(conf={f"spark.sql.{key}": value for key, value in conf.items()}, brief=True) as session:
+    with spark_session(conf=INTERPRETED, brief=True) as session:
         yield session
+
+
+@pytest.fixture
+def default_spark(spark):
+    """The same session as users have it, for tests with many rows."""
+    for key in INTERPRETED:
+        spark.conf.unset(key)
+    yield spark
+    for key, value in INTERPRETED.items():
+        spark.conf.set(key, value)
 
 
 def pytest_collection_modifyitems(items):
     for item in items:
         if "spark" in item.fixturenames:
             item.add_marker(pytest.mark.spark)
+        if "default_spark" in item.fixturenames:
+            item.add_marker(pytest.mark.end_to_end)
 
 
 @pytest.fixture(scope="session")

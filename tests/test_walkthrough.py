@@ -88,7 +88,7 @@ def test_the_examples_run(page, run_page):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if needs_spark(page)])
-def test_the_examples_run_on_spark(page, run_page, spark):
+def test_the_examples_run_on_spark(page, run_page, default_spark):
     run_page(page)
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from timeloom.rl import Predictor
 
 
-def test_the_loop_goes_round_twice_and_refuses_a_bad_model(spark, tmp_path, capsys):
+def test_the_loop_goes_round_twice_and_refuses_a_bad_model(default_spark, tmp_path, capsys):
     folder = tmp_path / "loop"
     example = runpy.run_path(Path(__file__).parents[2] / "examples" / "closed_loop.py")
 

@@ -22,7 +22,7 @@ from timeloom.pipeline.spark import prepare, timeline
 from timeloom.pipeline.spark.java import java_home
 
 HOME = Path(pyspark.__file__).parent
-pytestmark = pytest.mark.cluster
+pytestmark = pytest.mark.end_to_end
 
 JOBS = Path(timeloom.jobs.__file__).parent
 QUICK = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"
