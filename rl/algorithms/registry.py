@@ -17,7 +17,11 @@ ALGORITHMS: dict[str, dict[ActionKind, str]] = {
     "bc": {"discrete": "bc:DiscreteBC", "continuous": "bc:ContinuousBC"},
     "bcq": {"discrete": "value.bcq:BCQ"},
     "c51": {"discrete": "value.c51:C51"},
-    "cql": {"discrete": "value.cql:DiscreteCQL", "continuous": "value.cql:ContinuousCQL"},
+    "cql": {
+        "discrete": "value.cql:DiscreteCQL",
+        "parametric": "value.cql:ParametricCQL",
+        "continuous": "value.cql:ContinuousCQL",
+    },
     "crr": {"discrete": "actor_critic.crr:DiscreteCRR", "continuous": "actor_critic.crr:ContinuousCRR"},
     "ddpg": {"continuous": "actor_critic.ddpg:DDPG"},
     "dqn": {"discrete": "value.dqn:DQN"},
@@ -41,7 +45,7 @@ ALGORITHMS: dict[str, dict[ActionKind, str]] = {
 }
 OFFLINE_DEFAULTS: dict[ActionKind, str] = {
     "discrete": "cql",
-    "parametric": "parametric_dqn",
+    "parametric": "cql",
     "continuous": "cql",
     "slate": "seq2slate",
 }

@@ -16,7 +16,9 @@ from torch import Tensor, nn
 from timeloom.rl.algorithms.actor_critic.sac import SAC, SACSettings
 from timeloom.rl.algorithms.algorithm import VALUE, Losses, StatisticKey
 from timeloom.rl.algorithms.bc import imitation
+from timeloom.rl.algorithms.candidates import as_choices, same_action
 from timeloom.rl.algorithms.value.dqn import DQN, OFFLINE, DQNSettings
+from timeloom.rl.algorithms.value.parametric_dqn import ParametricDQN, ParametricDQNSettings
 from timeloom.rl.batch import Batch
 from timeloom.rl.choices import masked, pick
 from timeloom.rl.networks.actors import DeterministicActor
@@ -38,6 +40,11 @@ class DiscreteCQLSettings(DQNSettings):
     narrow_weight * (n * f)^2 * log(max G / G). G is the fitted logging policy, n the share of a random
     guess's loss that G avoids, and f the future value, abs(mean Q - mean reward). It is not in the paper; 0
     turns it off."""
+
+
+class ParametricCQLSettings(DiscreteCQLSettings, ParametricDQNSettings):
+    loss: Literal["mse", "huber"] = "mse"
+    """The loss on the temporal-difference (TD) error: squared, or Huber."""
 
 
 class ContinuousCQLSettings(SACSettings):
@@ -110,28 +117,57 @@ class DiscreteCQL(DQN):
         values = self.q.forward(state)
         if not self.settings.narrow_weight:
             return values
-        logits = self.imitator.forward(state)
-        rarity = (masked(logits, allowed).amax(-1, keepdim=True) - logits).clamp(min=0)
-        caution: Tensor = self.caution()
-        return values - self.settings.narrow_weight * caution * rarity
+        return values - _rarity_cost(self, self.imitator.forward(state), allowed)
 
     def next_scores(self, batch: Batch, state: Tensor) -> Tensor:
         return self.act(state, batch.next_allowed, None)
 
     def losses(self, batch: Batch) -> Losses:
         values = self.q(batch.state)
-        logged = pick(values, batch.action)
-        losses = self.td_losses(batch, logged)
-        penalty = (masked(values, batch.allowed).logsumexp(-1) - logged).mean()
-        if self.settings.narrow_weight:
-            losses["imitator"], _ = imitation(self.imitator(batch.state), batch)
-            guessing, _ = imitation(torch.zeros_like(values), batch)
-            losses[StatisticKey("narrowness")] = _narrowness(losses["imitator"], guessing.clamp(min=1e-6))
-            self.caution.add((losses["narrowness"] * _future(losses, batch)).square())
-        return losses | {
-            "q": losses["q"] + self.settings.cql_weight * penalty,
-            StatisticKey("penalty"): penalty,
-        }
+        logits = self.imitator(batch.state) if self.settings.narrow_weight else None
+        return _conservative_losses(self, batch, values, logits)
+
+
+class ParametricCQL(ParametricDQN):
+    """`DiscreteCQL` on top of `ParametricDQN`: the penalty and the imitator range over the row's candidates.
+
+    A logged action that is not among them joins them. `logged_share` applies where the logged next action is
+    among the next candidates.
+    """
+
+    settings_class = ParametricCQLSettings
+    settings: ParametricCQLSettings
+    defaults = ParametricDQN.defaults | OFFLINE | {"logged_share": 0.25}
+    online_defaults = DiscreteCQL.online_defaults
+    presets = DiscreteCQL.presets
+
+    def __init__(self, task: Task, settings: ParametricCQLSettings) -> None:
+        super().__init__(task, settings)
+        self.weight_decays = {"q": settings.weight_decay}
+        if settings.narrow_weight:
+            self.imitator = Network(task, settings.network, 1, with_action=True)
+            self.caution = RunningMean()
+
+    def act(self, state: Tensor, allowed: Tensor | None, candidates: Tensor | None) -> Tensor:
+        values = super().act(state, allowed, candidates)
+        if not self.settings.narrow_weight:
+            return values
+        return values - _rarity_cost(self, self.imitator.forward(state, candidates)[..., 0], allowed)
+
+    def next_value(self, batch: Batch) -> Tensor:
+        best = super().next_value(batch)
+        if not (share := self.settings.logged_share):
+            return best
+        known = same_action(batch.next_action, batch.next_allowed, batch.next_candidates).any(-1)
+        return best.lerp(self.target_q(batch.next_state, batch.next_action)[:, 0], share).where(known, best)
+
+    def losses(self, batch: Batch) -> Losses:
+        choices = as_choices(batch)
+        values = self.q(batch.state, choices.candidates)[..., 0]
+        logits = (
+            self.imitator(batch.state, choices.candidates)[..., 0] if self.settings.narrow_weight else None
+        )
+        return _conservative_losses(self, choices, values, logits) | self.reward_losses(batch)
 
 
 class ContinuousCQL(SAC):
@@ -175,6 +211,28 @@ class ContinuousCQL(SAC):
         log_densities = torch.cat([log_density, uniform], dim=1)
         soft_maximum = log_integral(self.critic(batch.state, actions), log_densities)
         return super().critic_loss(batch, logged) + self.settings.cql_weight * (soft_maximum - logged).mean()
+
+
+def _conservative_losses(
+    cql: DiscreteCQL | ParametricCQL, batch: Batch, values: Tensor, logits: Tensor | None
+) -> Losses:
+    """Q gave `values` and the imitator `logits`, as [rows, choices]. `batch.action` indexes them."""
+    logged = pick(values, batch.action)
+    losses = cql.td_losses(batch, logged)
+    penalty = (masked(values, batch.allowed).logsumexp(-1) - logged).mean()
+    if logits is not None:
+        losses["imitator"], _ = imitation(logits, batch)
+        guessing, _ = imitation(torch.zeros_like(values), batch)
+        losses[StatisticKey("narrowness")] = _narrowness(losses["imitator"], guessing.clamp(min=1e-6))
+        cql.caution.add((losses["narrowness"] * _future(losses, batch)).square())
+    return losses | {"q": losses["q"] + cql.settings.cql_weight * penalty, StatisticKey("penalty"): penalty}
+
+
+def _rarity_cost(cql: DiscreteCQL | ParametricCQL, logits: Tensor, allowed: Tensor | None) -> Tensor:
+    """narrow_weight * caution * log(max G / G), where G is the softmax of the imitator's `logits`."""
+    rarity = (masked(logits, allowed).amax(-1, keepdim=True) - logits).clamp(min=0)
+    caution: Tensor = cql.caution()
+    return cql.settings.narrow_weight * caution * rarity
 
 
 def _narrowness(imitating: Tensor, guessing: Tensor | float) -> Tensor:

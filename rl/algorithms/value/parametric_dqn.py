@@ -67,17 +67,24 @@ class ParametricDQN(Algorithm[ParametricDQNSettings]):
         if self.settings.loss == "bce":
             losses = {"q": functional.binary_cross_entropy_with_logits(logged, batch.reward)}
         else:
-            target = batch.reward + batch.discount * bounded(self._next_value(batch), self)
-            losses = {"q": TD_LOSSES[self.settings.loss](logged, target), VALUE: logged.detach().mean()}
-        if self.settings.reward_network:
-            step = batch if batch.one_step is None else batch.one_step
-            losses["reward"] = functional.mse_loss(self.reward(step.state, step.action), self.outcomes(step))
-        return losses
+            losses = self.td_losses(batch, logged)
+        return losses | self.reward_losses(batch)
 
-    @torch.no_grad()
-    def _next_value(self, batch: Batch) -> Tensor:
+    def td_losses(self, batch: Batch, logged: Tensor) -> Losses:
+        """The TD loss and the mean value. `logged` is Q(s, a) at the logged actions."""
+        with torch.no_grad():
+            target = batch.reward + batch.discount * bounded(self.next_value(batch), self)
+        return {"q": TD_LOSSES[self.settings.loss](logged, target), VALUE: logged.detach().mean()}
+
+    def reward_losses(self, batch: Batch) -> Losses:
+        if not self.settings.reward_network:
+            return {}
+        step = batch if batch.one_step is None else batch.one_step
+        return {"reward": functional.mse_loss(self.reward(step.state, step.action), self.outcomes(step))}
+
+    def next_value(self, batch: Batch) -> Tensor:
         if not self.settings.maxq:
             return self.target_q.forward(batch.next_state, batch.next_action)[:, 0]
         values = self.target_q(batch.next_state, batch.next_candidates)[..., 0]
-        learned = partial(self.act, allowed=None, candidates=batch.next_candidates)
+        learned = partial(self.act, allowed=batch.next_allowed, candidates=batch.next_candidates)
         return pick(values, next_action(batch, self.settings, learned, values))

@@ -210,6 +210,40 @@ def test_parametric_cross_entropy():
     assert losses(model)["q"] == pytest.approx(-log(0.75))
 
 
+@pytest.mark.parametrize(
+    ("settings", "candidates", "loss"),
+    [
+        ({"cql_weight": 2}, [[0.0], [1.0], [50.0]], 4 + 2 * log(4 / 3)),
+        ({"cql_weight": 2}, [[1.0], [1.0], [50.0]], 4 + 2 * log(2)),
+        ({"cql_weight": 2}, [[0.0], [2.0], [1.0]], 4 + 2 * log(13 / 3)),
+        ({"preset": "paper"}, [[0.0], [1.0], [50.0]], 1.5 + log(4 / 3)),
+    ],
+    ids=["among them", "twice among them", "not among them", "paper"],
+)
+def test_parametric_cql_sums_over_the_rows_candidates(settings, candidates, loss):
+    model = build("cql", "parametric", narrow_weight=0, **settings)
+    fix(model.algorithm.q, [3 - log(3)], slope=log(3))  # The logged action is worth 3, and exp Q is as 3^a.
+    row = {"action": [1.0], "candidates": candidates, "allowed": [True, True, False], "discount": 0.0}
+    assert losses(model, **row, next_candidates=[[0.0]], next_allowed=[True])["q"] == pytest.approx(loss)
+
+
+@pytest.mark.parametrize(
+    ("caution", "next_action", "next_value"), [(0, 1.0, 7), (4, 0.0, 5), (4, 1.0, 5.5), (4, 3.0, 5)]
+)
+def test_a_cautious_parametric_cql_does_not_bootstrap_from_a_rare_candidate(caution, next_action, next_value):
+    model = build("cql", "parametric", narrow_weight=0.5, cql_weight=0)
+    fix(model.algorithm.q, [0], slope=1)
+    fix(model.algorithm.target_q, [5], slope=2)
+    fix(model.algorithm.imitator, [0], slope=-1)
+    model.algorithm.caution.mean.fill_(caution)
+    offered, allowed = [[0.0], [1.0], [-9.0]], [True, True, False]
+    scores = model.scores(torch.zeros(1, 1), torch.tensor([allowed]), torch.tensor([offered]))
+    assert scores[0, :2].tolist() == [0, 1 - caution / 2]
+    row = {"action": [0.0], "candidates": offered, "allowed": allowed}
+    found = losses(model, **row, next_action=[next_action], next_candidates=offered, next_allowed=allowed)
+    assert (found["q"], found["imitator"]) == pytest.approx(((1 + 0.9 * next_value) ** 2, log(1 + 1 / e)))
+
+
 def continuous(algorithm, **settings):
     """Q is 1 + 2a and 3 + 2a; the targets' are 10 + a and 20 + a; a Gaussian actor draws tanh(0.5 + 1)."""
     model = build(algorithm, "continuous", **settings)
