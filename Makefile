@@ -6,7 +6,7 @@ CONDA := $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(
 HAS_JAVA := $(BIN)/python -c 'from timeloom.pipeline.spark.session.java import java_home; java_home()' 2>/dev/null
 QUICK := $(BIN)/pytest --quiet -rfE --quick -m 'not spark and not browser'
 
-.PHONY: demo quick quick-rl quick-rest test test-spark test-end-to-end test-rest lint install java docs bench
+.PHONY: demo quick quick-rl quick-rest test test-spark test-end-to-end test-rest lint install java docs bench bench-production
 
 demo: install java
 	$(BIN)/timeloom run cartpole --output out/cartpole --overwrite
@@ -68,6 +68,10 @@ docs: install
 # Each stage beside its peer. BENCH takes options: make bench BENCH='--only train --json'.
 bench: install java .venv-d3rlpy/installed
 	@$(BIN)/python benchmarks/speed.py $(BENCH)
+
+# The verdict and the default learner against known truth: make bench-production BENCH='--work out/production'.
+bench-production: install java .venv-d3rlpy/installed
+	@$(BIN)/python benchmarks/production.py $(BENCH)
 
 # d3rlpy pins another Gymnasium. It gets the same torch and NumPy as Timeloom.
 .venv-d3rlpy/installed: constraints.txt

@@ -1,1 +1,1 @@
-"""The logs, policies and figures of `benchmarks/production.py`."""
+"""The logs, policies, peers and figures of `benchmarks/production.py`."""

@@ -3,7 +3,7 @@
 `inputs/` holds datasets, models and truths, which no change to `evaluate` outdates.
 """
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property, partial
 from itertools import zip_longest
@@ -17,6 +17,7 @@ from production_suite.datasets import prepare_log, write_log
 from production_suite.icu_sepsis import icu_sepsis
 from production_suite.policies import constant_action, untrained_policies
 from timeloom.pipeline.formats.dataset import Dataset
+from timeloom.pipeline.formats.feature import Feature
 from timeloom.pipeline.worlds.families import make_world
 from timeloom.pipeline.worlds.truth import Truth, truth
 from timeloom.pipeline.worlds.world import Policy, World
@@ -24,6 +25,7 @@ from timeloom.rl import load_policy, train
 from timeloom.rl.models.files import load_model
 
 HELD_OUT_FAMILIES = ("churn", "revenue", "icu_sepsis")
+PARTS = ("development", "held_out")
 POLICIES = ("trained", "logger", "no_exploration", "leans_better", "leans_worse", "best", "constant", "rule")
 
 _TRAINING = {"steps": 1_000, "cpe": False}
@@ -74,6 +76,18 @@ _BY_FAMILY = (
 )
 LOGS = tuple(log for turn in zip_longest(*_BY_FAMILY) for log in turn if log)
 """The families take turns, so that a run that is stopped early covers them all."""
+
+FAMILIES = tuple(logs[0].family for logs in _BY_FAMILY)
+_SIZES = (180_000, 200_000, 240_000, 270_000, 300_000)
+LEARNING_LOGS = tuple(
+    Log(family, seed, _SIZES[(seed // 2 + place) % len(_SIZES)])
+    for seed in (1, 3, 5, 7, 9, 0, 2, 4, 6, 8)
+    for place, family in enumerate(FAMILIES)
+    if seed % 2 or family not in HELD_OUT_FAMILIES
+)
+"""In each part, a family has one log of each size."""
+
+TIMED = Log("fatigue", 4, 200_000, features=40, with_metrics=True)
 
 
 @dataclass(frozen=True)
@@ -128,19 +142,19 @@ class Bench:
         return untrained_policies(self.world, self.log.seed)
 
 
-def benches(work: Path, part: str = "development") -> Iterator[Bench]:
-    """Those of `development`, `held_out` or `all`."""
-    return (Bench(log, Path(work)) for log in LOGS if part in (log.part, "all"))
-
-
 def model_policy(world: World, folder: Path) -> Policy:
     """A model that was trained on a world's log, as a callable that `truth` takes."""
     policy, features = load_policy(folder), load_model(folder).model.task.features
     order = world.action_indices(policy.action_names)
 
     def probabilities(frame: pd.DataFrame) -> pd.DataFrame:
-        columns = [frame[f.name].map(f.categories) if f.categories else frame[f.name] for f in features]
         allowed = world.process.allowed[world.state_of(frame)][:, order]
-        return pd.DataFrame(policy(np.column_stack(columns), allowed), columns=policy.action_names)
+        return pd.DataFrame(policy(as_numbers(frame, features), allowed), columns=policy.action_names)
 
     return probabilities
+
+
+def as_numbers(frame: pd.DataFrame, features: Sequence[Feature]) -> np.ndarray:
+    """Raw features as [rows, features], with each text as its code."""
+    columns = [frame[f.name].map(f.categories) if f.categories else frame[f.name] for f in features]
+    return np.column_stack(columns)

@@ -1,4 +1,4 @@
-"""The figures of the production benchmark, from the records of its cases."""
+"""The figures of the verdicts, from the records of their cases, and what those of learning share."""
 
 import math
 
@@ -16,8 +16,8 @@ TARGETS = {
 FAMILY_COVERAGE = 0.88
 LARGE = 3
 """A true difference is large above this many times the bound."""
-
-_ROUNDING = 1e-9
+ROUNDING = 1e-9
+"""A difference below this share of the logged value is none."""
 
 
 def answers(report: dict) -> dict:
@@ -42,7 +42,7 @@ def grade(case: dict, method: str) -> dict[str, bool | float | None]:
     A case without an interval is left out of the coverage, and is infinitely wide. Widths leave out the
     worlds that hide state, and the logger itself, whose bound is 0.
     """
-    slack, bound, interval = _ROUNDING * abs(case["logged"]), case["bound"], case[method]["interval"]
+    slack, bound, interval = ROUNDING * abs(case["logged"]), case["bound"], case[method]["interval"]
     gain = case["difference"] if abs(case["difference"]) > slack else 0
     direction = {"better": 1, "worse": -1, "inconclusive": 0}[case[method]["verdict"]]
     width = None
@@ -75,16 +75,16 @@ def summarise_part(cases: list[dict]) -> dict:
         by_family.setdefault(case["family"], []).append(case)
     methods = {method: figures(cases, method) for method in METHODS}
     families = {name: {method: figures(own, method) for method in METHODS} for name, own in by_family.items()}
-    missed = [name for name, limits in TARGETS.items() if _is_outside(methods["timeloom"][name], *limits)]
+    missed = [name for name, limits in TARGETS.items() if is_outside(methods["timeloom"][name], *limits)]
     missed += [
         f"coverage in {name}"
         for name, found in families.items()
-        if _is_outside(found["timeloom"]["coverage"], FAMILY_COVERAGE, 1)
+        if is_outside(found["timeloom"]["coverage"], FAMILY_COVERAGE, 1)
     ]
     return {"cases": len(cases), "missed": missed, "methods": methods, "families": families}
 
 
-def _is_outside(figure: list[int] | float | str | None, low: float, high: float) -> bool:
+def is_outside(figure: list[int] | float | str | None, low: float, high: float) -> bool:
     if isinstance(figure, list):
         figure = figure[0] / figure[1] if figure[1] else None
     return figure is not None and not low <= float(figure) <= high
@@ -96,11 +96,27 @@ def show_part(name: str, part: dict) -> None:
     for family, methods in ({"all": part["methods"]} | part["families"]).items():
         for method, found in methods.items():
             label = family if method == METHODS[0] else ""
-            print(f"{label:16}{method:10}" + "".join(f"{_cell(found[column]):>17}" for column in columns))
-    print(f"Targets MISSED: {', '.join(part['missed'])}." if part["missed"] else "Targets met.")
+            print(f"{label:16}{method:10}" + "".join(f"{cell(found[column]):>17}" for column in columns))
+    show_missed(part["missed"])
 
 
-def _cell(figure: list[int] | float | str | None) -> str:
+def show_missed(missed: list[str]) -> None:
+    print(f"Targets MISSED: {', '.join(missed)}." if missed else "Targets met.")
+
+
+def cell(figure: list[int] | float | str | None) -> str:
     if isinstance(figure, list):
         return f"{figure[0]}/{figure[1]} ({figure[0] / figure[1]:.0%})" if figure[1] else "-"
     return "-" if figure is None else f"{float(figure):.2f}"
+
+
+def time_figure(seconds: float, before: float, most: float) -> dict:
+    """A CPU time that may be at `most` so many times another."""
+    times = seconds / before
+    return {"seconds": seconds, "before": before, "times": times, "most": most, "passed": times <= most}
+
+
+def show_time(what: str, timing: dict, yardstick: str) -> None:
+    seconds, before, times, most = (timing[name] for name in ("seconds", "before", "times", "most"))
+    print(f"{what}: {seconds:.1f} CPU seconds, {times:.2f} times the {before:.1f} {yardstick}.")
+    print(f"The limit of {most} times is {'met' if timing['passed'] else 'MISSED'}.")
