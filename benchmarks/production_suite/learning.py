@@ -20,7 +20,7 @@ from production_suite.tree_peers import prototype, reward_trees
 from timeloom.pipeline import TimeloomError
 from timeloom.pipeline.formats.dataset import Dataset
 from timeloom.pipeline.worlds.truth import Truth, best_policy, truth
-from timeloom.pipeline.worlds.world import Policy
+from timeloom.pipeline.worlds.world import Policy, TablePolicy
 from timeloom.rl import RefusedError, evaluate, export, train
 from timeloom.rl.cpe.data.horizon import default_horizon
 
@@ -31,6 +31,8 @@ stricter."""
 MOST_TIMES = 4
 
 _TRUTH_ROWS = 40_000
+_ENDLESS_STEPS = 250
+"""Only ICU-Sepsis has no last step and no horizon. After this many, a discounted millionth is left."""
 _TREE_PEERS = {"prototype": prototype, "reward_trees": reward_trees}
 
 
@@ -40,7 +42,7 @@ def references(bench: Bench) -> dict:
     def work_out() -> dict:
         world, horizon = bench.world, default_horizon(Dataset.open(bench.dataset()), "eval", None).length
         best = truth(world, best_policy(world, GAMMA, horizon), GAMMA, horizon)
-        constants = {name: truth(world, world.constant(name), GAMMA, horizon).value for name in world.actions}
+        constants = {name: _exact_value(world.constant(name), horizon) for name in world.actions}
         return {
             "log": bench.log.name,
             "family": bench.log.family,
@@ -49,12 +51,20 @@ def references(bench: Bench) -> dict:
             "horizon": horizon,
             "logged": best.logged,
             "best": best.value,
-            "no_exploration": truth(world, world.logger_without_exploration, GAMMA, horizon).value,
+            "no_exploration": _exact_value(world.logger_without_exploration, horizon),
             "best_constant": max(constants.values()),
             "best_constant_action": max(constants, key=constants.get),
         }
 
     return remembered(bench.folder / "references.json", work_out)
+
+
+def _exact_value(policy: TablePolicy, horizon: int | None) -> float:
+    """The value that `truth` gives, without the bound, which takes most of its time."""
+    process, limits = policy.world.process, filter(None, (policy.world.steps, horizon))
+    return float(
+        process.start @ process.values(policy.over(min(limits, default=_ENDLESS_STEPS)), GAMMA)[1][0]
+    )
 
 
 def result_file(bench: Bench, learner: str) -> Path:
