@@ -7,6 +7,7 @@ train:
   steps: 600
   gamma: 1
   target_rate: 0.05
+  policy: {epsilon: 0.1}  # The launched policy explores, so that its log can judge the next one.
 evaluate:
   fit_steps: 300
 publish:

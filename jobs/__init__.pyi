@@ -263,6 +263,7 @@ class _TrainSettings(TypedDict, total=False):
     preset: Literal["default", "paper"]
     cql_weight: float
     narrow_weight: float
+    reward_network: bool
     twin_critics: bool
     entropy_temperature: float
     learn_temperature: bool
@@ -298,7 +299,6 @@ class _TrainSettings(TypedDict, total=False):
     terminal_weight: float
     reward_weight: float
     last_step_only: bool
-    reward_network: bool
     reward_clip: float | None
     normalize: bool
     subtract_mean: bool
@@ -328,6 +328,12 @@ class _TrainSettings(TypedDict, total=False):
     partial_episodes: Literal["drop", "keep"]
     q_weight: float
 
+class _ExplorationSettings(TypedDict, total=False):
+    kind: Literal["greedy", "softmax"] | None
+    temperature: float | None
+    epsilon: float | None
+    noise: float | None
+
 class _Guardrail(TypedDict, total=False):
     max_rise: float | str | None
     max_fall: float | str | None
@@ -342,6 +348,8 @@ class _EvaluateStage(TypedDict, total=False):
     trust_features: bool
     gamma: float | None
     baseline: str
+    policy: _ExplorationSettings
+    explain: bool
     split: Literal["eval", "all"]
     trust_probabilities: bool
     trust_extrapolation: bool
@@ -365,6 +373,7 @@ class _RolloutStage(TypedDict, total=False):
 
 class _PublishSettings(TypedDict, total=False):
     sparse: bool
+    policy: _ExplorationSettings
     guardrails: Mapping[str, _Guardrail]
     output: str | _PathLike[str]
 
@@ -619,6 +628,7 @@ def train_on_spark(
     preset: Literal["default", "paper"] = ...,
     cql_weight: float = ...,
     narrow_weight: float = ...,
+    reward_network: bool = ...,
     twin_critics: bool = ...,
     entropy_temperature: float = ...,
     learn_temperature: bool = ...,
@@ -654,7 +664,6 @@ def train_on_spark(
     terminal_weight: float = ...,
     reward_weight: float = ...,
     last_step_only: bool = ...,
-    reward_network: bool = ...,
     reward_clip: float | None = ...,
     normalize: bool = ...,
     subtract_mean: bool = ...,

@@ -28,6 +28,12 @@ __all__ = [
     "train_online",
 ]
 
+class _ExplorationSettings(TypedDict, total=False):
+    kind: Literal["greedy", "softmax"] | None
+    temperature: float | None
+    epsilon: float | None
+    noise: float | None
+
 class _Guardrail(TypedDict, total=False):
     max_rise: float | str | None
     max_fall: float | str | None
@@ -121,6 +127,8 @@ def evaluate(
     trust_features: bool = False,
     gamma: float | None = None,
     baseline: Any = "logged",
+    policy: _ExplorationSettings = ...,
+    explain: bool = True,
     split: Literal["eval", "all"] = "eval",
     trust_probabilities: bool = False,
     trust_extrapolation: bool = False,
@@ -166,6 +174,7 @@ def export(
     *,
     overwrite: bool = False,
     sparse: bool = False,
+    policy: _ExplorationSettings = ...,
     guardrails: Mapping[str, _Guardrail] = ...,
     require: str | _PathLike[str] | None = None,
 ) -> dict[str, Any]:
@@ -243,6 +252,7 @@ def train(
     preset: Literal["default", "paper"] = ...,
     cql_weight: float = ...,
     narrow_weight: float = ...,
+    reward_network: bool = ...,
     twin_critics: bool = ...,
     entropy_temperature: float = ...,
     learn_temperature: bool = ...,
@@ -278,7 +288,6 @@ def train(
     terminal_weight: float = ...,
     reward_weight: float = ...,
     last_step_only: bool = ...,
-    reward_network: bool = ...,
     reward_clip: float | None = ...,
     normalize: bool = ...,
     subtract_mean: bool = ...,
@@ -312,6 +321,7 @@ def train(
 ) -> dict[str, Any]:
     """Learn a policy from a dataset, and save it as a model. See `TrainSettings` and each algorithm's own.
 
+    Without an `algorithm` it compares a few candidates, and the result's `choice` says what won and why.
     `on_metrics` receives the step, the losses and other statistics every `log_every` steps. Under torchrun
     every process must call this, with the same arguments: the first one writes, and all get the result.
     """
@@ -371,6 +381,7 @@ def train_online(
     preset: Literal["default", "paper"] = ...,
     cql_weight: float = ...,
     narrow_weight: float = ...,
+    reward_network: bool = ...,
     twin_critics: bool = ...,
     entropy_temperature: float = ...,
     learn_temperature: bool = ...,
@@ -406,7 +417,6 @@ def train_online(
     terminal_weight: float = ...,
     reward_weight: float = ...,
     last_step_only: bool = ...,
-    reward_network: bool = ...,
     reward_clip: float | None = ...,
     normalize: bool = ...,
     subtract_mean: bool = ...,

@@ -11,6 +11,7 @@ Result = dict[str, Any]
 Lines = Iterator[str]
 
 _MOST_FEATURES, _MOST_CELLS, _MOST_ESTIMATORS = 12, 6, 10
+_MOST_DRIVERS = 5
 
 
 def print_summary(command: str, result: Result) -> None:
@@ -83,10 +84,19 @@ def _train(result: Result) -> Lines:
     speed = f"{rate:,.{2 if 0 < rate < 10 else 0}f} a second on {result['device']}"
     speed += f", in {result['processes']} processes" if result.get("processes", 1) > 1 else ""
     yield f"{result['algorithm']}: {result['steps']:,} steps, {speed}; model {result['model_id']}"
+    if choice := result.get("choice"):
+        yield f"Kept {choice['chosen']}. {choice['reason']}"
+        if rows := [(each["name"], _gain(each), f"{each['agreement']:.0%}") for each in choice["candidates"]]:
+            yield from _table([("candidate", "gain on the select split", "takes the logged action"), *rows])
     if result["kept_step"] != result["steps"]:
         yield f"Kept the weights of step {result['kept_step']:,}, the best on the select split"
     if metrics := [f"{name.replace('_', ' ')} {_number(value)}" for name, value in result["metrics"].items()]:
         yield ", ".join(metrics)
+
+
+def _gain(candidate: Result) -> str:
+    is_known = None not in (candidate["lower"], candidate["upper"])
+    return _interval(candidate | {"value": candidate["gain"]}) if is_known else "unknown"
 
 
 def _evaluate(report: Result) -> Lines:
@@ -96,13 +106,28 @@ def _evaluate(report: Result) -> Lines:
     stored = Report.model_validate(report)
     yield f"Verdict: {stored.verdict}"
     yield " ".join(wording.plain_verdict(stored)).rstrip()
-    yield from filter(None, [stored.caution, *wording.further_reasons(stored)])
+    yield from filter(None, [stored.segment_warning, stored.caution, *wording.further_reasons(stored)])
     references = [
         (name, _interval(dict(each.difference)) if each.difference else "unknown", each.verdict)
         for name, each in wording.named_references(stored).items()
     ]
     if references:
         yield from _table([("compared with", "difference (95% interval)", "verdict"), *references])
+    if stored.drivers:
+        yield f"Its choice depends most on {listing(each.feature for each in stored.drivers[:_MOST_DRIVERS])}"
+    segments = [
+        (
+            each.rule,
+            f"{each.share:.0%}",
+            ", ".join(f"{name} {share:.0%}" for name, share in wording.main_actions(each.actions)[:2]),
+            _interval(dict(each.difference)) if each.difference else "unknown",
+        )
+        for each in stored.segments
+    ]
+    if len(segments) > 1:
+        yield from _table([("segment", "episodes", "takes", "difference (joint 95% intervals)"), *segments])
+    if stored.experiment and stored.experiment.units_per_arm:
+        yield from filter(None, [wording.experiment(stored)])
     if report["candidates"]:
         ranked = [(each["model"], _number(each["score"])) for each in report["candidates"]]
         yield from _table([("model (the first is evaluated)", "score on the select split"), *ranked])
@@ -126,6 +151,7 @@ def _rollout(result: Result) -> Lines:
 def _export(result: Result) -> Lines:
     if result["published"]:
         yield f"Wrote model {result['model_id']} to {result['output']} ({result['bytes']:,} bytes)"
+        yield from result["notes"]
     else:
         yield "Refused by the gate"
 

@@ -91,7 +91,18 @@ class RunConfig(Settings):
             raise ValueError("`rollout` needs an `env`")
         if self.publish and self.publish.guardrails and self.evaluate.guardrails:
             raise ValueError("give the `guardrails` once, under `publish` or under `evaluate`")
+        evaluated = self.evaluate.policy.changes
+        if evaluated and self.publish and self.publish.policy.changes not in ({}, evaluated):
+            raise ValueError(
+                "what is published is what was evaluated, so give `policy` once, under `publish` or under "
+                "`evaluate`"
+            )
         return self
+
+    @property
+    def exploration(self) -> dict[str, Any]:
+        """The changes to the model's `policy` with which it is evaluated, rolled out and published."""
+        return self.evaluate.policy.changes or (self.publish.policy.changes if self.publish else {})
 
     def has_stage(self, name: str) -> bool:
         """Whether the run includes this stage. If the model is not a policy, the run ends with `train`."""
@@ -109,6 +120,8 @@ class RunConfig(Settings):
         spark = {"master": self.master, "conf": self.conf} if name in ("timeline", "prepare") else {}
         if name == "evaluate" and self.publish and self.publish.guardrails:  # So that the report shows them.
             own |= self.publish.model_dump(mode="json", exclude_unset=True, include={"guardrails"})
+        if name == "evaluate" and self.exploration:
+            own |= {"policy": self.exploration}
         return merged({"seed": self.seed}, spark, {"keep": "best"} if name == "train" else {}, own)
 
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import gymnasium
 
-from timeloom import rl
+from timeloom import pipeline, rl
 from timeloom.jobs.config.inputs import named_inputs
 from timeloom.jobs.runs.cache import Result, StageCache, fingerprint
 from timeloom.jobs.runs.config import RunConfig, load_config
-from timeloom.jobs.stages.collect import collect_with_model, rollout_model
+from timeloom.jobs.stages.collect import collect_with_model
 from timeloom.pipeline import spark
 from timeloom.pipeline.errors import DataError, TimeloomError, UsageError
 from timeloom.pipeline.formats.dataset import DatasetManifest
@@ -184,11 +184,11 @@ def _rollout(config: RunConfig, model: Location, report: Result) -> Result:
     if config.collect and config.rollout and config.rollout.env in (None, config.collect.env):
         same |= {"env": config.collect.env, "env_args": config.collect.env_args}
     given = {key: value for key, value in config.stage("rollout").items() if value is not None}
-    return rollout_model(model=model.url, **same | given)
+    return pipeline.rollout(policy=rl.load_policy(model.url, **config.exploration), **same | given)
 
 
 def _publish(config: RunConfig, model: Location, report: Location) -> Result:
     assert config.publish
-    settings = config.publish.model_dump(exclude_unset=True)
+    settings = config.publish.model_dump(exclude_unset=True) | {"policy": config.exploration}
     settings.update(require=report.url, guardrails={}, overwrite=True)  # The report has the guardrails.
     return rl.export(model.url, **settings)

@@ -2,10 +2,11 @@
 
 It takes four steps: load the episodes (`data`), fit the nuisance models (`marginal`, `nuisance`,
 `dynamics`), score each row (`scoring`), and infer estimates, intervals and a verdict (`estimators`,
-`inference`).
+`inference`). `explanation` adds what the policy does, and for whom.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from timeloom.rl.cpe.data.discounting import Discounting
 from timeloom.rl.cpe.data.horizon import Horizon, default_horizon
 from timeloom.rl.cpe.data.row_sets import EVAL, SELECT, RowSet
 from timeloom.rl.cpe.data_checks import check_unseen, usable_rows
+from timeloom.rl.cpe.explanation.explainer import Explainer
 from timeloom.rl.cpe.inference.report_builder import build_report
 from timeloom.rl.cpe.policies.failures import naming_rows
 from timeloom.rl.cpe.policies.function import FunctionPolicy
@@ -63,7 +65,8 @@ def evaluate(
     chosen = parse_settings(EvaluateSettings, settings | {"baseline": name_of(baseline)})
     with claimed(output, Report, overwrite, inputs):
         dataset = Dataset.open(data)
-        policies, baselines = load_targets(given, dataset), load_targets(against, dataset)
+        policies = load_targets(given, dataset, chosen.policy.changes)
+        baselines = load_targets(against, dataset)
         _check_policies(dataset, policies + baselines, chosen)
         _check_dataset(dataset, chosen, is_ranked=len(policies) > 1)
         discounting, why_this_horizon = _discounting(dataset, policies, baselines, chosen)
@@ -88,12 +91,10 @@ def _report(cache: NuisanceCache, policies: list[LoadedPolicy], candidates: list
         folds = [(cache, HeldOutSplit(dataset, EVAL, cache.discounting, usable.kept))]
 
     # 2 and 3. For each policy, fit the nuisance models and score the rows.
-    rows, by_fold = 0, []
+    rows, by_fold, explainer = 0, list[list[PolicyScores]](), Explainer()
     for models, held_out in folds:
         rows += held_out.rows
-        by_fold.append(
-            [fit_and_score(models, each.target, held_out, each is policies[0]) for each in policies]
-        )
+        by_fold.append(_score_fold(models, held_out, policies, None if by_fold else explainer))
     scores = [join_folds(each) for each in zip(*by_fold, strict=True)]
     references = join_references([each[0] for each in by_fold], scores[0].outputs[0])
 
@@ -113,7 +114,19 @@ def _report(cache: NuisanceCache, policies: list[LoadedPolicy], candidates: list
         "candidates": candidates,
         "guardrails": check_guardrails(report.model_dump(mode="json")["metrics"], settings.guardrails),
     }
-    return report.model_copy(update=further)
+    return explainer.explained(report.model_copy(update=further), usable.failed)
+
+
+def _score_fold(
+    cache: NuisanceCache, held_out: HeldOutSplit, policies: list[LoadedPolicy], explainer: Explainer | None
+) -> list[PolicyScores]:
+    baseline = policies[1].target if policies[1:] else None
+    observe = partial(explainer.add_policy, cache=cache, baseline=baseline) if explainer else None
+    found = [fit_and_score(cache, policies[0].target, held_out, True, observe)]
+    if baseline:
+        observe_baseline = explainer.add_baseline if explainer else None
+        found.append(fit_and_score(cache, baseline, held_out, observe=observe_baseline))
+    return found
 
 
 def _cross_fitted(cache: NuisanceCache, rows: RowSet) -> Iterator[Fold]:

@@ -24,7 +24,8 @@ from timeloom.rl.cpe.inference.usable_rows import UsableRows, choose_holdout, le
 from timeloom.rl.cpe.settings import ScoreSettings
 from timeloom.rl.provenance.training_overlap import Origins, find_overlap
 from timeloom.rl.report.publishing import publish_report
-from timeloom.rl.report.schema import Report
+from timeloom.rl.report.schema import Exploration, Report
+from timeloom.rl.report.wording import no_exploration
 
 MAX_MAGNITUDE = 1e100
 _KEYS = ("mdp_id", "sequence_number")
@@ -53,7 +54,21 @@ def evaluate_scores(
             found = _scores(rows, replace(discounting, horizon=horizon.length))
         report = build_report([found], (), len(rows.table), chosen, holdout)
         report = report.model_copy(update={"reasons": [*report.reasons, *horizon.reasons]})
-        return publish_report(report, output, overwrite)
+        return publish_report(_explained(report, rows), output, overwrite)
+
+
+def _explained(report: Report, rows: "_Rows") -> Report:
+    """All that a table tells of the policy itself is whether it explores."""
+    target = rows.numbers("target_probability")
+    explores = bool(((target > 0) & (target < 1)).any())
+    further = {
+        "exploration": Exploration(explores=explores),
+        "unexplained": dict.fromkeys(
+            ("drivers", "segments", "exploration"), "a score table holds neither the features nor the policy"
+        ),
+        "reasons": report.reasons + [no_exploration(None)] * (not explores),
+    }
+    return report.model_copy(update=further)
 
 
 def _holdout(scores: Any, table: pa.Table, settings: ScoreSettings) -> UsableRows:

@@ -1,13 +1,30 @@
 """The settings of `evaluate` and `evaluate_scores`."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, NonNegativeFloat, PositiveFloat
 
 from timeloom.pipeline.settings import Fraction, Seed, Settings
 from timeloom.rl.report.guardrails import Guardrails
 
 Override = Literal["probabilities", "extrapolation", "additivity", "holdout", "features"]
+
+
+class ExplorationSettings(Settings):
+    """Changes to the `policy` that a model was saved with. What is not given stays as it was."""
+
+    kind: Literal["greedy", "softmax"] | None = None
+    """How the policy chooses, in place of the model's own `policy.kind`."""
+    temperature: PositiveFloat | None = None
+    """The softmax temperature, in place of the model's own."""
+    epsilon: Fraction | None = None
+    """The probability of a uniformly random allowed action, in place of the model's own."""
+    noise: NonNegativeFloat | None = None
+    """For continuous actions: the standard deviation of the noise, in place of the model's own."""
+
+    @property
+    def changes(self) -> dict[str, Any]:
+        return self.model_dump(exclude_none=True)
 
 
 class ReportSettings(Settings):
@@ -42,6 +59,10 @@ class EvaluateSettings(ReportSettings):
     """The discount factor. By default the one that the model was trained with, or else training's default."""
     baseline: str = "logged"
     """What the policy has to beat: `logged`, or today's policy, in any form that `model` takes."""
+    policy: ExplorationSettings = ExplorationSettings()
+    """Evaluate `model` at another level of exploration, which is another `model_id`. Not the baseline."""
+    explain: bool = True
+    """Work out the report's `drivers`, `segments` and `exploration.levels`. No other figure needs them."""
     split: Literal["eval", "all"] = "eval"
     """The rows that judge the policy. `all` cross-fits, for a policy that has seen none of the log."""
     trust_probabilities: bool = False

@@ -1,6 +1,7 @@
 """report.html: the values and charts that `templates/report.html.jinja` lays out."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 from markupsafe import Markup
@@ -36,6 +37,9 @@ def report_html(
         has_own_baseline=wording.has_own_baseline(report),
         reasons=wording.further_reasons(report),
         references=wording.named_references(report),
+        experiment=wording.experiment(report),
+        main_actions=wording.main_actions,
+        as_gain=partial(wording.gain, report),
         per_step=per_step,
         per_episode={name: each for name, each in report.estimates.items() if name not in per_step},
         curves=curves,

@@ -94,6 +94,71 @@ class WeightBin(Record):
     share: float
 
 
+class Driver(Record):
+    feature: str
+    importance: float
+    """The share of the policy's choices that change when this feature is taken from another row."""
+
+
+class Condition(Record):
+    """A test of one feature, as it was logged."""
+
+    feature: str
+    operator: Literal["<=", ">", "in", "not in"]
+    values: list[str | float]
+    """The threshold, or the values that are listed."""
+    or_missing: bool
+    """Whether a missing value passes."""
+
+
+class Segment(Record):
+    """The episodes whose first state meets a rule."""
+
+    rule: str
+    conditions: list[Condition]
+    """The rule for programs. All must hold."""
+    share: float
+    logged_actions: dict[str, float]
+    actions: dict[str, float]
+    """As `ActionShare`, over all steps of these episodes."""
+    baseline: float | None
+    """The value that `difference` is measured from."""
+    difference: Difference | None
+    """Its interval is widened so that those of all segments hold together. Null if none is reliable."""
+    verdict: Verdict
+    reason: str | None = None
+    """Why it has no difference, or why its verdict is withheld."""
+
+
+class Experiment(Record):
+    """The A/B test that would confirm the estimated gain. Its sizes are null where there is no gain."""
+
+    units_per_arm: int | None = None
+    units_per_arm_at_lower: int | None = None
+    """For a gain at the lower end of the interval."""
+    power: float
+
+
+class ExplorationLevel(Record):
+    """The same policy at one epsilon."""
+
+    epsilon: float
+    cost: Interval | None
+    """The value that it loses against an epsilon of 0. Null if there is no reliable estimate."""
+    gain: float | None
+    """What would be left of the report's `difference`."""
+    detectable_gain: float | None
+    """The least that a successor must gain for a log as large as the judged one to show it. Null if no such
+    log could, or if that is unknown."""
+
+
+class Exploration(Record):
+    explores: bool
+    """Whether the policy ever takes another action than its best, as its log needs to judge a successor."""
+    epsilon: float | None = None
+    levels: list[ExplorationLevel] = []
+
+
 class Report(Findings, Manifest):
     file_name: ClassVar[str] = "report.json"
 
@@ -122,8 +187,19 @@ class Report(Findings, Manifest):
     thresholds: dict[str, int | float] = {}
     """The values of `pipeline.thresholds.Thresholds` that decided the verdict. Empty in older reports."""
     references: References = References()
+    drivers: list[Driver] = []
+    action_drivers: list[Driver] = []
+    """The features of the state, and of the candidates, that the policy's choice depends on. Most first."""
+    segments: list[Segment] = []
+    experiment: Experiment | None = None
+    exploration: Exploration | None = None
+    """These two are null in older reports."""
+    unexplained: dict[str, str] = {}
+    """Why `drivers`, `segments` or the levels of `exploration` are absent."""
     verdict: Verdict
     reasons: list[str]
     caution: str | None = None
     """A reason that must be read with the verdict, such as that a constant action does as well."""
+    segment_warning: str | None = None
+    """Another such reason: the segments in which the policy clearly loses."""
     config: dict[str, Any]

@@ -1,6 +1,10 @@
 """A report in plain words, for the head of its page and of the command's summary."""
 
-from timeloom.rl.report.schema import Interval, Reference, Report
+from collections.abc import Mapping
+
+from timeloom.rl.report.schema import Interval, Reference, Report, Segment
+
+_MOST_ACTIONS, _LEAST_SHOWN = 3, 0.005
 
 
 def has_own_baseline(report: Report) -> bool:
@@ -51,9 +55,64 @@ def named_references(report: Report) -> dict[str, Reference]:
     return found | ({"The logged policy without its exploration": greedy} if greedy else {})
 
 
+def no_exploration(setting: str | None) -> str:
+    """What is said of a policy that does not explore. `setting` is the one of `policy` that changes that."""
+    said = "The policy does not explore, so its log cannot evaluate any later policy."
+    if setting is None:
+        return f"{said} Launch it with some random actions, and log their probabilities."
+    return f"{said} To launch with exploration, evaluate and export with --set policy.{setting}=0.1."
+
+
 def further_reasons(report: Report) -> list[str]:
-    """The reasons other than the caution, which is shown by itself."""
-    return [reason for reason in report.reasons if reason != report.caution]
+    """The reasons other than the warnings, which are shown by themselves."""
+    return [reason for reason in report.reasons if reason not in (report.caution, report.segment_warning)]
+
+
+def losing_segments(report: Report) -> str | None:
+    """A sentence on the segments in which the policy clearly loses, the largest first."""
+    losing = sorted(
+        (each for each in report.segments if each.verdict == "worse"), key=lambda each: -each.share
+    )
+    if not losing or len(report.segments) == 1:
+        return None
+    where = (f"{each.rule} ({each.share:.0%} of the episodes, by {_loss(each)})" for each in losing)
+    return f"The policy clearly loses where {'; and where '.join(where)}."
+
+
+def main_actions(shares: Mapping[str, float]) -> list[tuple[str, float]]:
+    """The most frequent actions with their shares."""
+    ranked = sorted(shares.items(), key=lambda each: -each[1])[:_MOST_ACTIONS]
+    return [(name, share) for name, share in ranked if share >= _LEAST_SHOWN]
+
+
+def experiment(report: Report) -> str | None:
+    """The A/B test in a sentence or two. None for an older report."""
+    if not (test := report.experiment):
+        return None
+    if not test.units_per_arm:
+        return "No A/B test is sized, as there is no estimated gain to confirm."
+    said = (
+        f"An A/B test needs about {_rough(test.units_per_arm)} users or other units in each arm to confirm "
+        f"the estimated gain, with a power of {test.power:.0%}."
+    )
+    if not test.units_per_arm_at_lower:
+        return f"{said} The true gain may be far smaller, and need far more."
+    return (
+        f"{said} For a gain at the lower end of its interval it needs {_rough(test.units_per_arm_at_lower)}."
+    )
+
+
+def _rough(count: int) -> str:
+    """Rounded up to three digits."""
+    step = 10 ** max(len(str(count)) - 3, 0)
+    return f"{-(-count // step) * step:,}"
+
+
+def _loss(segment: Segment) -> str:
+    change = segment.difference
+    assert change is not None
+    least, most = (_signed(-(end or 0)).lstrip("+") for end in (change.upper, change.lower))
+    return f"{least} to {most}"
 
 
 def _span(report: Report) -> str:

@@ -6,7 +6,9 @@ from timeloom.pipeline.errors import UsageError
 from timeloom.pipeline.settings import parse_settings
 from timeloom.pipeline.storage.artifacts import claimed_file
 from timeloom.pipeline.storage.location import Location, PathLike
+from timeloom.rl.cpe.policies.trained import is_exploring, saved_with_exploration
 from timeloom.rl.models.files import load_model
+from timeloom.rl.report.wording import no_exploration
 from timeloom.rl.serving.gate import pass_gate
 from timeloom.rl.serving.settings import ONNX, PT2, ExportSettings
 from timeloom.rl.serving.tracing import trace
@@ -24,14 +26,15 @@ def export(model: PathLike, output: PathLike, *, overwrite: bool = False, **sett
         raise UsageError(f"the name of the output gives its format, so {file} must end in {ONNX} or {PT2}")
     if chosen.guardrails and not chosen.require:
         raise UsageError("guardrails are checked against a report: give it with --require")
-    saved = load_model(model)
-    model_id = saved.model_id
+    saved = saved_with_exploration(load_model(model), chosen.policy.changes)
+    model_id, policy = saved.model_id, saved.model.settings.policy
     report = Location.of(chosen.require) if chosen.require else None
-    checked_guardrails = pass_gate(model_id, report, chosen.guardrails) if report else []
+    checked_guardrails = pass_gate(saved, report, chosen.guardrails) if report else []
     with claimed_file(file, overwrite, [model, report if report and report.is_file() else None]) as confirm:
         content = trace(saved, chosen.sparse).as_bytes(suffix)
         confirm()
         file.write(content)
+    explores, is_continuous = is_exploring(policy), saved.model.task.actions.kind == "continuous"
     return {
         "published": True,
         "output": str(file),
@@ -40,4 +43,7 @@ def export(model: PathLike, output: PathLike, *, overwrite: bool = False, **sett
         "bytes": len(content),
         "gated": chosen.require is not None,
         "guardrails": checked_guardrails,
+        "policy": policy.model_dump(),
+        "explores": explores,
+        "notes": [] if explores else [no_exploration("noise" if is_continuous else "epsilon")],
     }

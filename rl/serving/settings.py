@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from timeloom.pipeline.settings import Settings
+from timeloom.rl.cpe.settings import ExplorationSettings
 from timeloom.rl.report.guardrails import Guardrails
 
 ONNX, PT2 = ".onnx", ".pt2"
@@ -27,6 +28,8 @@ Path = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
 class _SharedSettings(Settings):
     sparse: bool = False
     """Export the sparse form, which takes features as lengths, keys and values rather than as a matrix."""
+    policy: ExplorationSettings = ExplorationSettings()
+    """Export at another level of exploration, which is another `model_id` and needs its own report."""
     guardrails: Guardrails = {}
     """Further limits that the report must meet, by metric, such as `{unsubscribe: {max_rise: 1%}}`."""
 

@@ -12,6 +12,7 @@ from timeloom.rl.cpe.checks import FailedCheck
 from timeloom.rl.cpe.data.episodes import Episodes, Scores
 from timeloom.rl.cpe.estimators.statistics import ratios
 from timeloom.rl.cpe.inference.bootstrap import Bootstrap, BootstrapEstimate
+from timeloom.rl.cpe.inference.experiment import size_experiment
 from timeloom.rl.cpe.inference.overlap import Overlap, measure_overlap
 from timeloom.rl.cpe.inference.references import ReferenceScores, caution
 from timeloom.rl.cpe.inference.reliability import CheckedEstimate, EstimateChecker, omitted_estimators
@@ -94,6 +95,7 @@ def build_report(
             overrides=[f"trust_{name}" for name in get_args(Override) if settings.trusts(name)],
             thresholds=THRESHOLDS.model_dump(),
             references=_references(compared),
+            experiment=size_experiment(outputs[0], reward, next(iter(baseline_outputs), None)),
             caution=warning,
             verdict=verdict,
             reasons=reasons + _omissions(omitted),

@@ -1,6 +1,7 @@
 """Stored states as a pandas DataFrame of the values that were logged."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -22,6 +23,13 @@ def state_frame(features: Sequence[Feature], state: NDArray[np.float32]) -> pd.D
         if feature.categories:
             frame[feature.name] = _texts(stored[:, column], feature)
     return frame
+
+
+def logged_values(feature: Feature, stored: NDArray[np.float32]) -> NDArray[Any]:
+    """Some values of one feature, as a column of `state_frame` has them."""
+    if feature.categories:
+        return _texts(stored, feature).to_numpy()
+    return _decimals(stored, np.array([feature.offset]))
 
 
 def _decimals(stored: NDArray[np.float32], offsets: Floats) -> Floats:

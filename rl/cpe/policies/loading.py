@@ -2,11 +2,11 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from timeloom.pipeline.errors import DataError, UsageError, did_you_mean
 from timeloom.pipeline.formats.dataset import Dataset
@@ -16,7 +16,7 @@ from timeloom.rl.cpe.policies.constant import ConstantPolicy
 from timeloom.rl.cpe.policies.exported import ExportedPolicy
 from timeloom.rl.cpe.policies.function import FunctionPolicy, PolicyFunction
 from timeloom.rl.cpe.policies.target import TargetPolicy
-from timeloom.rl.cpe.policies.trained import ModelPolicy
+from timeloom.rl.cpe.policies.trained import ModelPolicy, saved_with_exploration
 from timeloom.rl.imports import find_function
 from timeloom.rl.models.files import SavedModel, load_model
 from timeloom.rl.models.runtime import Runtime, read_policy_file
@@ -74,22 +74,32 @@ def name_of(given: PolicyLike) -> str:
     return f"{getattr(named, '__module__', None)}:{named.__qualname__}"
 
 
-def load_targets(given: Sequence[PolicyLike], dataset: Dataset) -> list[LoadedPolicy]:
+def load_targets(
+    given: Sequence[PolicyLike], dataset: Dataset, exploration: Mapping[str, Any] | None = None
+) -> list[LoadedPolicy]:
     """Load policies of any form, and refuse those that cannot act on the dataset.
 
-    Functions that share a name, as lambdas do, get their position in the list as well.
+    `exploration` changes each model's `policy` settings. Functions that share a name, as lambdas do, get
+    their position in the list as well.
     """
     names = [name_of(each) for each in given]
-    return [
-        _load(each, f"{name}#{place}" if callable(each) and names.count(name) > 1 else name, dataset)
+    distinct = (
+        f"{name}#{place}" if callable(each) and names.count(name) > 1 else name
         for place, (each, name) in enumerate(zip(given, names, strict=True), 1)
-    ]
+    )
+    return [_load(*each, dataset, exploration or {}) for each in zip(given, distinct, strict=True)]
 
 
-def _load(given: PolicyLike, name: str, dataset: Dataset) -> LoadedPolicy:
+def _load(given: PolicyLike, name: str, dataset: Dataset, exploration: Mapping[str, Any]) -> LoadedPolicy:
     form, actions = form_of(given), dataset.manifest.actions
     if form == "folder":
-        return _trained(name, dataset)
+        return _trained(name, dataset, exploration)
+    if exploration:
+        fix = "Give its model's folder" if form == "export" else "Give a function that returns probabilities"
+        raise UsageError(
+            f"policy.{next(iter(exploration))} changes how a model explores, and {name} is not a model's "
+            f"folder. {fix}, or leave the setting out."
+        )
     if form == "export":
         return _exported(name, dataset)
     if actions.kind != "discrete":
@@ -105,8 +115,8 @@ def _load(given: PolicyLike, name: str, dataset: Dataset) -> LoadedPolicy:
     return LoadedPolicy(ConstantPolicy(action), name, name)
 
 
-def _trained(path: str, dataset: Dataset) -> LoadedPolicy:
-    saved = load_model(path)
+def _trained(path: str, dataset: Dataset, exploration: Mapping[str, Any]) -> LoadedPolicy:
+    saved = saved_with_exploration(load_model(path), exploration)
     name, manifest = str(saved.folder), saved.manifest
     _check_fits(saved.model.task, name, dataset)
     history = (saved.provenance, manifest.gamma, manifest.time_unit)

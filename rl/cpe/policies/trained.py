@@ -1,11 +1,19 @@
 """A trained model as a target policy."""
 
+import copy
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from timeloom.pipeline.settings import parse_settings
 from timeloom.rl.cpe.data.encoding import Actor, FeatureEncoder
 from timeloom.rl.cpe.policies.target import TargetPolicy, among_known
-from timeloom.rl.models.model import Model
+from timeloom.rl.models.files import SavedModel
+from timeloom.rl.models.model import Model, check_exploration
+from timeloom.rl.settings import PolicySettings
 
 
 class ModelPolicy(TargetPolicy):
@@ -29,3 +37,22 @@ class ModelPolicy(TargetPolicy):
             return model.probabilities(state, *moved).cpu()
 
         return among_known(act, model.task.action_names, encoder)
+
+
+def is_exploring(policy: PolicySettings) -> bool:
+    """Whether a model with these settings ever takes another action than its best."""
+    return bool(policy.epsilon or policy.noise or policy.kind == "softmax")
+
+
+def with_exploration(model: Model, changes: Mapping[str, Any]) -> Model:
+    """A model that shares these weights, with `changes` to its `policy` settings."""
+    policy = parse_settings(PolicySettings, dict(model.settings.policy) | dict(changes), "policy.")
+    check_exploration(model.task, policy)
+    changed = copy.copy(model)
+    changed.settings = model.settings.model_copy(update={"policy": policy})
+    return changed
+
+
+def saved_with_exploration(saved: SavedModel, changes: Mapping[str, Any]) -> SavedModel:
+    """The same for a saved model, whose `model_id` follows."""
+    return replace(saved, model=with_exploration(saved.model, changes)) if changes else saved

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from timeloom.pipeline.errors import DataError
@@ -99,6 +100,29 @@ class HeldOutSplit:
                 if (start := start + len(batch)) > places[-1]:
                     break
         return Batch.concatenate(pieces), episodes
+
+    def first_states(self, columns: Sequence[int]) -> NDArray[np.float32]:
+        """[episodes, columns] Some of the stored features of each episode's first row."""
+        found, start = np.empty((len(self.episodes.first), len(columns)), np.float32), 0
+        places = self._order[self.episodes.first]
+        places = places if self._kept is None else np.flatnonzero(self._kept)[places]
+        order, width = np.argsort(places), sum(not each.is_list for each in self._dataset.manifest.features)
+        places = places[order]
+        for table in self._row_set.read(self._dataset, ["state"], lambda table: table) if columns else ():
+            own = slice(*np.searchsorted(places, [start, start + len(table)]))
+            found[order[own]] = matrix(table, "state", width)[np.ix_(places[own] - start, columns)]
+            start += len(table)
+        return found
+
+    def by_episode(self, kind: ActionKind, columns: Sequence[str]) -> Generator[tuple[Batch, pa.Table, Ints]]:
+        """The rows that count, in the split's own order: raw, their `columns`, and each one's episode."""
+        episode, start = np.full(self.rows, -1), 0
+        episode[self._order] = np.repeat(np.arange(len(self.episodes.first)), self.episodes.lengths)
+        with closing(self._pieces(kind, columns)) as split:
+            for batch, table in split:
+                own = episode[start : (start := start + len(batch))]
+                if len(rows := np.flatnonzero(own >= 0)):
+                    yield batch[torch.from_numpy(rows)], table.take(rows), own[rows]
 
     def predict(
         self,

@@ -58,7 +58,7 @@ class NuisanceModels:
         self.kind, self.discounting, self.settings = kind, discounting, settings
         is_sequential = any(size.longest_episode > 1 for size in kind.dataset.manifest.splits.values())
         linked = settings.q_model not in ("fqe", "heads") or (kind.has_choices and is_sequential)
-        self._raw, self.train = read_transitions(
+        self.raw, self.train = read_transitions(
             kind, rows, discounting, settings.fit_memory_mb * 2**20, linked
         )
         self.possible = ReturnRange(self.train, discounting)
@@ -71,7 +71,7 @@ class NuisanceModels:
 
     @cached_property
     def logger(self) -> Any:
-        fit = partial(self.kind.fit_logger, self._raw, self.train)
+        fit = partial(self.kind.fit_logger, self.raw, self.train)
         return self._fit("the logger", fit, self._steps(1 / 4))
 
     def predict(
@@ -97,7 +97,7 @@ class NuisanceModels:
             return None
         return MarginalScorer(
             self.kind,
-            self._raw,
+            self.raw,
             self.train,
             self._logged_probabilities(),
             self.discounting,
@@ -117,8 +117,8 @@ class NuisanceModels:
 
     def _logged_probabilities(self) -> Floats:
         """Choices: the probability of each training row's action, as logged or else as fitted."""
-        if (logged := self._raw.action_probability) is None or not has_true_probabilities(self.kind.dataset):
-            fitted = self.kind.act(self.logger, self._raw.state, self._raw.allowed, self._raw.candidates)
+        if (logged := self.raw.action_probability) is None or not has_true_probabilities(self.kind.dataset):
+            fitted = self.kind.act(self.logger, self.raw.state, self.raw.allowed, self.raw.candidates)
             logged = self.train.now.at_logged(fitted[..., None])[:, 0]
         return logged.double().clamp(min=1e-6).numpy()
 
@@ -135,12 +135,12 @@ class NuisanceModels:
             return kind.why_no_dynamics
         if not self.train.has_next.any():
             return "no row of the train split has a next state"
-        table = kind.can_recur and TabularDynamics(kind, self._raw, self.train, self.settings.seed)
+        table = kind.can_recur and TabularDynamics(kind, self.raw, self.train, self.settings.seed)
         if table and table.suits:
             return table
         if kind.encoder.states.width > most:
             return f"dynamics are learned for at most {most:,} inputs, unless the states recur"
-        return self._fit("the dynamics", partial(NeuralDynamics, kind, self._raw, self.train), self._steps(1))
+        return self._fit("the dynamics", partial(NeuralDynamics, kind, self.raw, self.train), self._steps(1))
 
     def actor(self, policy: TargetPolicy) -> Actor:
         """The policy for simulated states. Where it defers, the fitted logger chooses."""
@@ -171,7 +171,7 @@ class NuisanceModels:
 
     def with_policy(self, policy: TargetPolicy) -> Transitions:
         """`train` with this policy. If it defers where no next action is logged, the fitted logger acts."""
-        kind, raw, train = self.kind, self._raw, self.train
+        kind, raw, train = self.kind, self.raw, self.train
         following = kind.with_policy(policy, train.next, raw, later=True)
         is_open = train.has_next & ~train.has_next_action
         if following.deferred is not None and (rows := following.deferred & is_open).any():
@@ -184,7 +184,7 @@ class NuisanceModels:
         """The policy's own values, by the `q_model` of the settings."""
         if self.is_one_step:
             return self.reward
-        kind, raw, method = self.kind, self._raw, self.settings.q_model
+        kind, raw, method = self.kind, self.raw, self.settings.q_model
         data = self.with_policy(policy)
         if (found := data if method == "fqe" else kind.with_ratios(data, raw, lambda: self.logger)) is None:
             raise UsageError(f"q_model {method} does not take {kind.actions.kind} actions. Use fqe.")

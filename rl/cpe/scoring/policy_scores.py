@@ -1,6 +1,8 @@
 """Scores a policy on held-out rows: one `Scores` for the reward, and one for each metric."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,6 +23,7 @@ from timeloom.rl.cpe.policies.failures import PolicyError
 from timeloom.rl.cpe.policies.target import TargetPolicy
 from timeloom.rl.cpe.policies.trained import ModelPolicy
 from timeloom.rl.cpe.scoring.held_out import HeldOutSplit, Predictions, Predictor
+from timeloom.rl.cpe.scoring.marginal_scorer import PolicyScorer
 from timeloom.rl.cpe.scoring.nuisance_models import NuisanceCache, NuisanceModels
 from timeloom.rl.cpe.scoring.references import ReferenceRows, score_references
 from timeloom.rl.cpe.settings import ReportSettings
@@ -46,21 +49,41 @@ class PolicyScores:
     references: ReferenceRows = field(default_factory=ReferenceRows)
 
 
+@dataclass(frozen=True)
+class ScoredPolicy:
+    """A policy's scores of the reward, with all that they were made from. That is too much to keep."""
+
+    nuisance: NuisanceModels
+    policy: TargetPolicy
+    held_out: HeldOutSplit
+    reward: Scores
+    predict_values: Predictor
+    marginal: PolicyScorer | None
+    described: dict[str, Any]
+
+
 def fit_and_score(
-    cache: NuisanceCache, policy: TargetPolicy, held_out: HeldOutSplit, with_references: bool = False
+    cache: NuisanceCache,
+    policy: TargetPolicy,
+    held_out: HeldOutSplit,
+    with_references: bool = False,
+    observe: Callable[[ScoredPolicy], None] | None = None,
 ) -> PolicyScores:
     """Fit the nuisance models that the policy needs, and score it on the held-out rows."""
     nuisance = cache(policy)
     with isolated_torch(cache.settings.seed, 1, torch.device("cpu")):
-        found, outputs = score_rows(
-            nuisance, policy, held_out, fit_outcome_models(nuisance, policy, held_out)
-        )
+        models = fit_outcome_models(nuisance, policy, held_out)
+        marginal = nuisance.marginal_scorer(policy)
+        found, outputs = score_rows(nuisance, policy, held_out, models, marginal)
         with np.errstate(all="ignore"):
             references = (
                 score_references(nuisance, held_out, found, outputs[0])
                 if with_references
                 else ReferenceRows()
             )
+    if observe:
+        values = models["value"].predict
+        observe(ScoredPolicy(nuisance, policy, held_out, outputs[0], values, marginal, found.described))
     outputs = with_rollouts(nuisance, policy, held_out, outputs)
     return PolicyScores(outputs, found.shares, found.deferred, references)
 
@@ -78,10 +101,13 @@ def fit_outcome_models(
 
 
 def score_rows(
-    nuisance: NuisanceModels, policy: TargetPolicy, held_out: HeldOutSplit, models: dict[str, OutcomeModel]
+    nuisance: NuisanceModels,
+    policy: TargetPolicy,
+    held_out: HeldOutSplit,
+    models: dict[str, OutcomeModel],
+    marginal: PolicyScorer | None,
 ) -> tuple[Predictions, list[Scores]]:
     predictors = {name: each.predict for name, each in models.items()}
-    marginal = nuisance.marginal_scorer(policy)
     describe = marginal.describe if marginal else None
     found = nuisance.predict(policy, held_out, predictors, is_checked=True, describe=describe)
     bootstrap, outputs = Bootstrap(found.episodes, nuisance.settings.seed), []

@@ -30,14 +30,7 @@ def score_references(
     """`found` and `scores` are the evaluated policy's, which hold all that the greedy logger needs."""
     if not (marginal := nuisance.marginal) or (favourite := found.episodes.favourite_ratio) is None:
         return ReferenceRows()
-    logged = Scores(
-        found.episodes,
-        scores.reward,
-        rest_logged=scores.rest_logged,
-        logged_fit=scores.logged_fit,
-        logged_marginal=scores.logged_marginal,
-        other_rewards=scores.other_rewards,
-    )
+    logged = logged_part(scores)
     episodes = replace(found.episodes, log_ratio=np.log(favourite), unsupported=np.zeros(len(favourite)))
     greedy, models = replace(logged, episodes=episodes), marginal.models.output(0)
     if not models.failed:
@@ -49,6 +42,18 @@ def score_references(
     own = nuisance.predict(policy, held_out, {}, is_checked=True, describe=scorer.describe)
     constant = scorer.with_policy(replace(logged, episodes=own.episodes), 0, own.described)
     return ReferenceRows(greedy, constant, policy.action)
+
+
+def logged_part(scores: Scores) -> Scores:
+    """A policy's `scores` without its models, as another policy can share them."""
+    return Scores(
+        scores.episodes,
+        scores.reward,
+        rest_logged=scores.rest_logged,
+        logged_fit=scores.logged_fit,
+        logged_marginal=scores.logged_marginal,
+        other_rewards=scores.other_rewards,
+    )
 
 
 def best_constant(marginal: MarginalScorer, names: Sequence[str]) -> ConstantPolicy:

@@ -11,7 +11,7 @@ from timeloom.jobs.runs import runner as runs
 from timeloom.jobs.runs.cache import fingerprint
 from timeloom.jobs.runs.config import load_config
 from timeloom.pipeline import TimeloomError, UsageError
-from timeloom.rl import RewardModel
+from timeloom.rl import RewardModel, load_policy
 from timeloom.rl.training.update.learner import Learner
 
 CONFIG = """
@@ -96,6 +96,37 @@ def test_the_guardrails_of_publishing_go_into_the_report():
     assert load_config(config, {}).stage("evaluate") == {"seed": 0, **limits}
     with pytest.raises(UsageError, match="give the `guardrails` once"):
         load_config(config, {"evaluate": limits})
+
+
+def test_a_run_evaluates_rolls_out_and_publishes_at_one_level_of_exploration(
+    make_dataset, monkeypatch, tmp_path
+):
+    def prepare(_, output, **__):
+        log = {"state": [[0]] * 200, "action": [0, 1] * 100, "reward": [0.0, 1] * 100}
+        make_dataset(log | {"action_probability": [0.5] * 200}, folder=output, splits=("train", "eval"))
+        return {"rows": 200}
+
+    monkeypatch.setattr(runs.spark, "prepare", prepare)
+    monkeypatch.setattr(runs.pipeline, "rollout", lambda policy, **_: {"model_id": policy.model_id})
+    (log := tmp_path / "log.csv").write_text("")
+    config = {
+        "input": str(log),
+        "train": {"algorithm": "dqn", "steps": 60, "learning_rate": 0.01, "keep": "last"},
+    }
+    config |= {"evaluate": {"fit_steps": 4}, "rollout": {"env": "CartPole-v1"}}
+    config["publish"] = {"output": str(tmp_path / "policy.pt2"), "policy": {"epsilon": 0.2}}
+
+    results = run(config, tmp_path / "out")
+
+    assert results["evaluate"]["headline"]["value"] == pytest.approx(0.9, abs=0.01)
+    ids = {results[stage]["model_id"] for stage in ("evaluate", "rollout", "publish")}
+    assert (
+        ids == {load_policy(tmp_path / "out/model", epsilon=0.2).model_id} != {results["train"]["model_id"]}
+    )
+    moved = config | {"publish": {"output": "p.onnx"}, "evaluate": {"policy": {"epsilon": 0.2}}}
+    assert load_config(moved, {}).exploration == {"epsilon": 0.2}
+    with pytest.raises(UsageError, match="give `policy` once"):
+        load_config(config, {"evaluate": {"policy": {"epsilon": 0.1}}})
 
 
 def test_a_fingerprint_follows_content_and_admits_ignorance(tmp_path):

@@ -244,6 +244,71 @@ def test_the_summary_has_the_caution_and_the_references(referenced, capsys):
     assert f'Always taking "{IMAGE}" 0.01 (-0.02 to 0.04) inconclusive' in lines
 
 
+@pytest.fixture(scope="module")
+def explained(make_dataset, tmp_path_factory):
+    """A rule that reads one feature. Each of its actions gains on some users, and loses on the others."""
+    random, rows = np.random.default_rng(0), 2400
+    kind, flag, action = random.integers([[3], [2], [2]], size=(3, rows))
+    reward = 3 + action * np.where(kind == 0, -2, 3) + random.normal(0, 0.5, rows)
+    dataset = make_dataset(
+        {"state": np.column_stack([kind, flag]), "action": action, "reward": reward}
+        | {"action_probability": np.full(rows, 0.5)},
+        splits=("train", "eval"),
+        actions=Actions(kind="discrete", names=ACTIONS[1:]),
+        features=[
+            Feature(id=0, name=LONG, type="untouched", categories={IMAGE: 0, "b": 1, "c": 2}),
+            Feature(id=1, name=SCRIPT, type="binary"),
+        ],
+    )
+    folder = tmp_path_factory.mktemp("explained")
+    return folder, evaluate(
+        dataset, lambda frame: np.where(frame[SCRIPT] == 1, LONG, ACTIONS[1]), folder, fit_steps=5
+    )
+
+
+@pytest.mark.parametrize("width", [320, 700, 1400])
+def test_the_page_says_who_gets_what_and_who_loses(show, explained, width):
+    folder, report = explained
+    page = show(folder, width, unfolded=False)
+
+    assert page.inner_text("header .caution.bad") == report["segment_warning"]
+    assert f"{SCRIPT} = 0" in report["segment_warning"]
+    assert "The policy does not explore" in page.inner_text("header")
+    rows = page.locator("#explanation table").first.locator("tbody tr").all()
+    assert len(rows) == len(report["segments"]) == 4
+    for row, segment in zip(rows, report["segments"], strict=True):
+        rule, share, logged, new, change, outcome = row.locator("td").all_inner_texts()
+        assert (rule.splitlines()[0], share) == (segment["rule"], f"{segment['share']:.1%}")
+        assert all(name in logged for name in ACTIONS[1:])
+        assert new.strip() == f"{LONG if f'{SCRIPT} = 1' in rule else ACTIONS[1]} 100%"
+        shown = float(change.split()[0].replace("\u2212", "-"))
+        assert shown == pytest.approx(segment["difference"]["value"], rel=1e-3)
+        assert outcome == ("gains" if shown > 0 else "loses")
+    assert page.locator("#explanation table").last.locator("td").first.inner_text() == SCRIPT
+    levels = [each.split() for each in page.locator("#launch td:first-child").all_inner_texts()]
+    assert levels[:3] == [["0", "evaluated"], ["0.01"], ["0.02"]]
+    assert page.locator("script, img, b").count() == 0
+    too_wide = "all => all.filter(each => each.scrollWidth > each.clientWidth).length"
+    assert page.locator("html, .table").evaluate_all(too_wide) == 0
+
+
+def test_the_summary_starts_with_who_loses(explained, capsys):
+    print_summary("evaluate", report := explained[1])
+
+    lines = capsys.readouterr().out.splitlines()
+    assert lines[2] == report["segment_warning"]
+    assert lines.count(report["segment_warning"]) == 1
+    assert f"Its choice depends most on {SCRIPT}" in lines
+    assert all(any(line.startswith(each["rule"]) for line in lines) for each in report["segments"])
+
+
+def test_a_page_says_why_a_part_is_absent(show, tmp_path):
+    page = show(scored(tmp_path / "report", [3, 1], 0.9), unfolded=False)
+
+    assert "There are no segments, because a score table holds neither" in page.inner_text("#explanation")
+    assert "in each arm to confirm the estimated gain, with a power of 80%" in page.inner_text("#launch")
+
+
 @pytest.mark.parametrize(
     ("lower", "config", "ending"),
     [

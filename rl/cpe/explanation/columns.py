@@ -1,0 +1,101 @@
+"""One feature of the first states in bins, and the conditions that can split it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.sparse import csc_array
+
+from timeloom.pipeline.formats.feature import Feature
+from timeloom.rl.cpe.data.discounting import Floats, Ints
+from timeloom.rl.cpe.policies.frames import logged_values
+from timeloom.rl.report.schema import Condition
+
+_BINS = 250
+_LONGEST_LIST = 4
+_ROUNDER_DIGITS = 4
+_ROUND_BONUS = 0.005
+"""A split scores so much more for each digit that its threshold saves."""
+_LIST_PENALTY = 0.01
+"""And so much less for each value that it lists."""
+
+
+@dataclass(frozen=True)
+class Splits:
+    """The conditions on one feature that are tried in one node."""
+
+    feature: str
+    sums: Floats
+    """[splits, terms] Over the episodes that meet each."""
+    preference: Floats
+    """[splits] A factor near 1, which favours those that read well."""
+    cuts: Floats
+    lists: list[list[str | float]]
+
+    def condition(self, place: int) -> Condition:
+        """There is each cut and then each list, first without the missing values and then with them."""
+        or_missing, place = divmod(place, len(self.cuts) + len(self.lists))
+        operator: Literal["<=", "in"] = "<=" if place < len(self.cuts) else "in"
+        values = [float(self.cuts[place])] if operator == "<=" else self.lists[place - len(self.cuts)]
+        return Condition(feature=self.feature, operator=operator, values=values, or_missing=bool(or_missing))
+
+
+class Column:
+    """Numbers are cut at round thresholds. Text, flags and codes are split by their values."""
+
+    def __init__(self, feature: Feature, stored: NDArray[np.float32]) -> None:
+        self.feature, self._labels = feature, list[str | float]()
+        self._cuts = self._saved_digits = np.zeros(0)
+        is_known = ~np.isnan(stored)
+        distinct, counts = np.unique(stored[is_known], return_counts=True)
+        if feature.categories:  # The most frequent ones, and a bin for all others.
+            edges = np.sort(distinct[np.argsort(-counts, kind="stable")[:_BINS]])
+            bins = np.where(np.isin(stored, edges), np.searchsorted(edges, stored), len(edges))
+            self._labels = logged_values(feature, edges).tolist()
+        else:
+            if len(distinct) > _BINS:
+                ranks = np.linspace(1, is_known.sum(), _BINS)
+                distinct = np.unique(distinct[np.searchsorted(counts.cumsum(), ranks)])
+            elif feature.type == "enum" or len(distinct) == 2:
+                self._labels = logged_values(feature, distinct).tolist()
+            values = logged_values(feature, distinct)
+            cuts, digits = _roundest(values[:-1], values[1:])
+            bins = np.searchsorted((cuts - feature.offset).astype(np.float32), stored)
+            if len(distinct) > 2:
+                self._cuts, self._saved_digits = cuts, digits
+        self._bins = np.where(is_known, bins, _BINS + 1).astype(np.uint8)
+
+    def splits(self, episodes: Ints, terms: Floats) -> Splits:
+        """Of these `episodes`. Their `terms` are [episodes, terms], and begin with mass and mass * gain."""
+        count = len(episodes)
+        one_hot = csc_array((np.ones(count), self._bins[episodes], np.arange(count + 1)), (_BINS + 2, count))
+        by_bin = one_hot @ terms
+        present = np.flatnonzero(by_bin[: len(self._labels), 0])
+        lists = [[], *([at] for at in present)]
+        if self.feature.categories:  # The best lists by gain are runs in the order of their means.
+            order = present[np.argsort(by_bin[present, 1] / by_bin[present, 0], kind="stable")].tolist()
+            lengths = range(2, min(_LONGEST_LIST, len(present) - 2) + 1)
+            lists += [ends[:length] for ends in (order, order[::-1]) for length in lengths]
+        sums = np.vstack([by_bin[: len(self._cuts)].cumsum(0), *(by_bin[each].sum(0) for each in lists)])
+        lengths_of_lists = np.array([len(each) for each in lists])
+        preference = 1 + np.append(_ROUND_BONUS * self._saved_digits, -_LIST_PENALTY * lengths_of_lists)
+        if by_bin[-1, 0]:
+            sums = np.vstack([sums, sums + by_bin[-1]])
+            preference = np.append(preference, preference - _LIST_PENALTY * np.any(by_bin[:-1, 0]))
+        labels = [[self._labels[at] for at in each] for each in lists]
+        return Splits(self.feature.name, sums, preference, self._cuts, labels)
+
+
+def _roundest(low: Floats, high: Floats) -> tuple[Floats, Floats]:
+    """The number with the fewest digits from each `low` to just below its `high`, and the digits saved."""
+    found, saved = low.copy(), np.zeros(len(low))
+    with np.errstate(all="ignore"):
+        finest = np.floor(np.log10(high - low))
+        for digits in range(_ROUNDER_DIGITS + 1):
+            # A power of ten below 1 is not exact, and its inverse is.
+            up, down = 10 ** np.maximum(finest + digits, 0), 10 ** np.maximum(-finest - digits, 0)
+            rounded = np.ceil(np.round(low / up * down, 6)) * up / down
+            fits = (low <= rounded) & (rounded < high)
+            found[fits], saved[fits] = rounded[fits], digits
+    return found, saved
