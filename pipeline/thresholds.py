@@ -62,12 +62,24 @@ class Thresholds(Record):
     markov_alpha: float = 0.01
     """The probability that each of the two tests of the Markov assumption fails although it holds. That
     makes the interval about three times as wide."""
-    value_error: float = 0.3
+    value_error: float = 0.2
     """The size allowed for each term of the value model's error, in mean absolute TD errors for each step of
     an episode. The imbalance that the weights leave, times this, is most of the interval's `fit` part."""
     step_error: float = 0.04
     """The error, in mean absolute TD errors, allowed for each step that the policy spends in other states
     than the logger. It does not shrink with the log, since no basis holds all of a value model's error."""
+    time_scale: float = 10
+    """The value model's error in a function of the time alone, over `value_error`. It is large, as a log
+    shows every step often, and so each can be balanced almost exactly."""
+    product_scale: float = 0.6
+    """The same for an interaction, or a minor feature. Those matter less than main effects, and are many."""
+    fine_features: int = 3
+    """The weights balance this many responding features at seven knots each, and by the kind of user."""
+    coarse_features: int = 9
+    """Up to this many, they balance the next ones at three knots. Of the rest they balance only the mean."""
+    correction_caution: float = 5
+    """The value model is corrected only in functions whose change from step to step the log predicts about
+    this many times better than chance. A correction in the others would erase what the model knows."""
     max_imbalance: float = 1
     """Beyond this imbalance, the policy spends about as much time outside the log's states as an episode
     holds, and marginal weights are unreliable."""
@@ -197,6 +209,8 @@ class Thresholds(Record):
     # Model selection
     selection_resolution: float = 0.02
     """Checkpoints within this share of the returns' standard deviation tie, so noise does not pick one."""
+    agreement_resolution: float = 0.02
+    """Candidates whose shares of agreement with the logged actions differ by less are equally near it."""
 
 
 THRESHOLDS = Thresholds()

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy.stats import rankdata
 
+from timeloom.pipeline.thresholds import THRESHOLDS
 from timeloom.rl.cpe.data.discounting import Floats
 from timeloom.rl.cpe.data.episodes import Episodes
 
@@ -19,11 +20,9 @@ _FINE = (0, 0.02, 0.16, 0.5, 0.84, 0.98, 1)
 """Knots in the tails show when a policy leads where the log is thin."""
 _COARSE = (0, 0.5, 1)
 _LEVEL = (0, 0.3, 0.7, 0.95, 1)
-_FINE_FEATURES, _COARSE_FEATURES = 3, 9
 _FEW_VALUES = 8
 _STAGES = (0, 0.45, 0.8, 1)
 _TIMES = 24
-_TIME_SCALE, _PRODUCT_SCALE = 10.0, 0.6
 _KNOT_ROWS = 100_000
 
 
@@ -55,7 +54,7 @@ class TimeBasis:
         self.time_functions = len(self._times.knots)
 
     def __call__(self, rows: slice) -> Columns:
-        return _TIME_SCALE * self._times(self._elapsed[rows])
+        return THRESHOLDS.time_scale * self._times(self._elapsed[rows])
 
     def _time_hats(self, shares: ArrayLike) -> Hats:
         ticks = np.unique(self._elapsed[self._some])
@@ -84,25 +83,23 @@ class Basis(TimeBasis):
         self._stages = self._time_hats(_STAGES if is_staged else [0])
         self._levels = Hats.at_quantiles(self._level[some], _LEVEL)
         columns = responding[some].T
-        self._fine = [Hats.at_quantiles(each, _FINE) for each in columns[:_FINE_FEATURES]]
-        self._coarse = [Hats.at_quantiles(each, _COARSE) for each in columns[:_COARSE_FEATURES]]
+        self._fine = [Hats.at_quantiles(each, _FINE) for each in columns[: THRESHOLDS.fine_features]]
+        self._coarse = [Hats.at_quantiles(each, _COARSE) for each in columns[: THRESHOLDS.coarse_features]]
 
     def __call__(self, rows: slice) -> Columns:
         level, scores, responding = self._level[rows, None], self._scores[rows], self._responding[rows]
         parts = [self._levels(level[:, 0]), scores, level * scores[:, :2]]
+        scale, kinds = THRESHOLDS.product_scale, np.hstack([level, scores[:, :2], level * scores[:, :1]])
         for place, coarse in enumerate(self._coarse):
-            values, is_fine = responding[:, place], place < _FINE_FEATURES
+            values, is_fine = responding[:, place], place < THRESHOLDS.fine_features
             parts.append(self._fine[place](values) if is_fine else coarse(values))
             if is_fine:
-                parts.append(
-                    _PRODUCT_SCALE
-                    * _products(coarse(values), np.hstack([level, scores[:, :2], level * scores[:, :1]]))
-                )
+                parts.append(scale * _products(coarse(values), kinds))
             else:
-                parts.append(_PRODUCT_SCALE * level * values[:, None])
-        parts.append(_PRODUCT_SCALE * _products(responding[:, 1:2], responding[:, 2:4]))
+                parts.append(scale * level * values[:, None])
+        parts.append(scale * _products(responding[:, 1:2], responding[:, 2:4]))
         staged = _products(np.hstack(parts), self._stages(self._elapsed[rows]))
-        rest = _PRODUCT_SCALE * responding[:, _COARSE_FEATURES:]
+        rest = scale * responding[:, THRESHOLDS.coarse_features :]
         return np.hstack([super().__call__(rows), staged, rest])
 
 

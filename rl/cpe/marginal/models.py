@@ -163,7 +163,10 @@ class MarginalModels:
         fixed = self._fixed_inputs(self._raw, episodes.elapsed)
         usual = _predict(self._usual_actions + self._usual_states_of(order), fixed)
         basis = Basis(episodes, level, usual, ranks[:, order], is_staged=False)
-        contexts = [np.ones(len(level)), level - level.mean(), self._innovations[:, self._entries[0]]]
+        late = (
+            logger.steps_left(episodes.elapsed) ** -2
+        )  # The last steps may settle a cost, as a renewal does.
+        contexts = [np.ones(len(level)), level - level.mean(), self._innovations[:, self._entries[0]], late]
         unexplained = _unexplained(episodes, basis, np.column_stack(contexts) * residuals[:, None])
         is_hidden = hides_state(episodes, self._innovations, unexplained)
         # A metric such as a count of messages has no noise, so the reward says what kind of task this is.

@@ -5,6 +5,7 @@ given all that came before, so whatever it predicts, it caused.
 """
 
 from dataclasses import dataclass, replace
+from itertools import chain
 
 import numpy as np
 from scipy.special import ndtri
@@ -17,7 +18,7 @@ from timeloom.rl.cpe.marginal.regression import Inputs
 from timeloom.rl.cpe.marginal.sequences import following, mean_of_earlier, z_scores
 
 _HISTORY_DECAYS = (0.5, 0.8, 0.95)
-"""Past actions are summarised over about 2, 5 and 20 steps."""
+"""Past actions are summarised over about 2, 5 and 20 steps, and counted over the whole episode."""
 
 _MAIN_ENTRIES = 2
 _RANK_ROWS, _RANK_KNOTS = 30_000, 33
@@ -88,7 +89,8 @@ def hides_state(episodes: Episodes, innovations: Floats, errors: Floats) -> bool
     `errors` is [rows, columns]: the TD errors, times anything that is known before their reward. The test
     also fails if the logger acts on some lasting trait that bears on rewards and is no feature.
     """
-    pasts = (mean_of_earlier(episodes, innovations, decay) for decay in _HISTORY_DECAYS)
+    recent = (mean_of_earlier(episodes, innovations, decay) for decay in _HISTORY_DECAYS)
+    pasts = chain(recent, [np.column_stack([episodes.running_sum(each) - each for each in innovations.T])])
     found = np.abs([z_scores(episodes, past * each[:, None]) for past in pasts for each in errors.T])
     return bool(found.max() > _critical(found.size, THRESHOLDS.markov_alpha))
 

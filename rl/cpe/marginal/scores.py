@@ -82,7 +82,7 @@ class DescribedRows:
             returns -= np.clip((gains - gains.mean()) @ total / (total @ total), 0, 1) * total
         interactions = (episodes.row_mass * presence * errors) @ dropped / len(returns)
         fit = _fit_error(found, episodes, own, float(np.linalg.norm(interactions)))
-        return MarginalScores(returns - found.bias, found.weights, self._noise(), fit, is_hidden)
+        return MarginalScores(returns, found.weights, self._noise(), fit, is_hidden)
 
     def _basis(self, scores: list[NDArray[Any]]) -> Basis:
         """The most important responding feature also enters as its distance from the usual.
@@ -114,7 +114,7 @@ def _fit_error(found: Balanced, episodes: Episodes, models: OutputModels, droppe
     """What the value model's error can do within the basis and outside it, and what the weights leave out."""
     within = models.value_error * found.imbalance
     outside = THRESHOLDS.step_error * models.td_size * found.shift
-    margin = math.hypot(ndtri(THRESHOLDS.interval_tail) * math.hypot(within, outside), found.bias, dropped)
+    margin = math.hypot(ndtri(THRESHOLDS.interval_tail) * math.hypot(within, outside), found.overfit, dropped)
     if unreached_share(episodes) > THRESHOLDS.max_unreached_share:
         return ModelError(margin, _UNREACHED)
     is_balanced = found.imbalance <= THRESHOLDS.max_imbalance

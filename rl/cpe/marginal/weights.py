@@ -9,15 +9,19 @@ the action's ratio times a function of the past, the doubly robust estimate errs
 The ratio of state distributions gives every function an imbalance of 0 (Kallus and Uehara 2020). These
 weights minimise the variance that they add plus the squared imbalance of e = basis . theta, for coefficients
 of a given size (minimax weights: Uehara, Huang and Jiang 2020). What imbalance is left enters the interval.
+
+The weights and the estimate of e are cross-fitted. A row's next state enters both its TD error and the
+equations, so weights that were fitted on it favour the rows whose luck does their balancing for them. That
+hides what states are worth, the more so the slower they change: the bias of many weak instruments.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 from scipy.linalg import eigh
 
+from timeloom.pipeline.thresholds import THRESHOLDS
 from timeloom.rl.cpe.data.discounting import Floats
 from timeloom.rl.cpe.data.episodes import Episodes
 from timeloom.rl.cpe.marginal.basis import Columns, TimeBasis
@@ -33,9 +37,9 @@ class Balanced:
     """[rows]"""
     correction: Floats
     """[rows] The estimate of e: what to add to each state's value."""
-    bias: float
-    """Of fitting both on the rows that they score, by the jackknife. It is there because the next state
-    enters both the TD error and the equations."""
+    overfit: float
+    """How far fitting both on the rows that they score would move the estimate. That is the part of the
+    states' effect which too few rows leave to the value model."""
     imbalance: float
     """The length of the basis's remaining imbalance."""
     shift: float
@@ -74,19 +78,17 @@ def balance(
     variances, axes = eigh(noise / np.outer(sizes, sizes))
     kept = variances > _RANK_TOLERANCE
     whitening = axes[:, kept] / sizes[:, None] / np.sqrt(variances[kept])
-    moves, moments = whitening.T @ moves, moments @ whitening
-    whole = _Equations(moves.sum(0), imbalances.sum(0), moments.sum(0), noise_to_error)
-    shares = np.bincount(group, share * (episodes.step == 0), _GROUPS)
-    bias = sum(
-        (1 - own) * (whole.without(moves[at], imbalances[at], moments[at], own).adjustment - whole.adjustment)
-        for at, own in enumerate(shares)
-        if 0 < own < 1 - 1e-9
-    )
-    beta, theta = whole.solution
+    sums = _Equations(whitening.T @ moves, imbalances, moments @ whitening)
+    whole, ridge = sums.total(np.ones(_GROUPS)), noise_to_error**2 * np.eye(width)
+    betas, thetas = sums.cross_fit(np.bincount(group, share * (episodes.step == 0), _GROUPS), ridge)
+    beta, theta = whole.solve(ridge)
+    overfit = whole.adjustment(beta, theta) - sums.adjustment(betas, thetas)
     added, correction = np.empty((2, episodes.rows))
+    betas = betas @ whitening.T
     for rows in _slices(episodes):
-        now = basis(rows).astype(np.float64)
-        added[rows], correction[rows] = ratios[rows] * (now @ (whitening @ beta)), now @ theta
+        now = basis(rows)
+        added[rows] = ratios[rows] * np.einsum("rb,rb->r", now, betas[group[rows]])
+        correction[rows] = np.einsum("rb,rb->r", now, thetas[group[rows]])
     # Standing in for cut-off rows scales a whole step's weights, which moves no state.
     weights, step = initial + added, episodes.step
     scale = np.bincount(step, share * weights) / np.bincount(step, share * ratios).clip(min=1e-300)
@@ -94,35 +96,41 @@ def balance(
     shift = np.sum([moving[rows] @ basis(rows) for rows in _slices(episodes)], axis=0)
     left = float(np.linalg.norm(whole.imbalance - whole.moves.T @ beta))
     moved = float(np.linalg.norm(shift[basis.time_functions :]))
-    return Balanced(weights, correction, float(bias), left, moved)
+    return Balanced(weights, correction, overfit, left, moved)
 
 
 @dataclass(frozen=True)
 class _Equations:
+    """Sums over rows. With a further first axis, those of each group."""
+
     moves: Floats
     """[weight functions, basis] How much of each imbalance a weight function removes."""
     imbalance: Floats
     moments: Floats
     """[weight functions] The TD errors under each."""
-    ridge: float
 
-    @cached_property
-    def solution(self) -> tuple[Floats, Floats]:
-        """beta and theta."""
-        gram = self.moves.T @ self.moves + self.ridge**2 * np.eye(len(self.imbalance))
-        dual, theta = np.linalg.solve(gram, np.column_stack([self.imbalance, self.moments @ self.moves])).T
-        return self.moves @ dual, theta
+    def total(self, counts: Floats) -> "_Equations":
+        """Over the groups, each counted so many times."""
+        return _Equations(np.tensordot(counts, self.moves, 1), counts @ self.imbalance, counts @ self.moments)
 
-    @property
-    def adjustment(self) -> float:
-        """What beta and theta add to the estimate."""
-        beta, theta = self.solution
-        return float(self.imbalance @ theta + beta @ (self.moments - self.moves @ theta))
+    def solve(self, ridge: Floats, caution: Floats | float = 0) -> tuple[Floats, Floats]:
+        """beta and theta. `caution` keeps theta at 0 where `moves` is little more than chance."""
+        gram = self.moves.T @ self.moves + ridge
+        theta = np.linalg.solve(gram + caution, self.moments @ self.moves)
+        return self.moves @ np.linalg.solve(gram, self.imbalance), theta
 
-    def without(self, moves: Floats, imbalance: Floats, moments: Floats, share: float) -> "_Equations":
-        """Without a group, which has these sums and this share of the episodes."""
-        rest = self.moves - moves, self.imbalance - imbalance, self.moments - moments
-        return _Equations(rest[0] / (1 - share), rest[1] / (1 - share), rest[2] / (1 - share), self.ridge)
+    def cross_fit(self, shares: Floats, ridge: Floats) -> tuple[Floats, Floats]:
+        """Each group's beta and theta, from the others. `shares` are the groups' shares of the episodes."""
+        chance = (self.moves - shares[:, None, None] * self.moves.sum(0)).reshape(-1, len(ridge))
+        caution = THRESHOLDS.correction_caution * (chance.T @ chance)
+        others = (1 - np.eye(len(shares))) / (1 - shares[:, None]).clip(min=1e-9)
+        betas, thetas = zip(*(self.total(each).solve(ridge, caution) for each in others), strict=True)
+        return np.array(betas), np.array(thetas)
+
+    def adjustment(self, beta: Floats, theta: Floats) -> float:
+        """What they add to the estimate."""
+        left = self.moments - (self.moves @ theta[..., None])[..., 0]
+        return float(np.vdot(self.imbalance, theta) + np.vdot(beta, left))
 
 
 def _slices(episodes: Episodes) -> list[slice]:
