@@ -7,6 +7,8 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from timeloom.rl.algorithms.algorithm import VALUE, Algorithm, Losses, StatisticKey
+from timeloom.rl.algorithms.candidates import as_choices
+from timeloom.rl.algorithms.effects.calibration import Calibration
 from timeloom.rl.algorithms.effects.caution import FOLDS, EffectSettings, cautious_scores
 from timeloom.rl.algorithms.value.dqn import bounded
 from timeloom.rl.batch import Batch
@@ -54,8 +56,9 @@ class EffectNet(Algorithm[EffectNetSettings]):
         critic: (V(s) - r - discount * V_target(s') - f(s, pi(s)) + f(s, a))^2
 
     B is V less the policy's gain over the logger, and w is G(a | s) over the logged probability. Each of
-    several networks f leaves one fold of the units out. Both f and V have a lasso penalty at the level of
-    their gradient's standard error over the whole log, so a larger log keeps smaller effects.
+    several networks f leaves one fold of the units out, and `Calibration` rescales them by those rows. Both f
+    and V have a lasso penalty at the level of their gradient's standard error over the whole log, so a larger
+    log keeps smaller effects.
     """
 
     settings_class = EffectNetSettings
@@ -76,27 +79,34 @@ class EffectNet(Algorithm[EffectNetSettings]):
         self.logger = Network(task, settings.network, outputs, with_action=has_candidates)
         self.effects = SparseNetworks(task, settings.units, outputs, FOLDS, has_candidates)
         self.critic = SparseNetworks(task, 2 * settings.units, 1, 1)
-        self.target_critic = frozen_copy(self.critic)
-        self.evidence = Evidence(outputs)
+        self.settled_effects, self.target_critic = frozen_copy(self.effects), frozen_copy(self.critic)
+        self.evidence, self.calibration = Evidence(outputs), Calibration()
 
     def act(self, state: Tensor, allowed: Tensor | None, candidates: Tensor | None) -> Tensor:
-        effects, logits = self._effects(state, candidates), self._logits(state, candidates)
+        effects, logits = _effects(self.effects, state, candidates), self._logits(state, candidates)
+        effects = self.calibration(effects, masked(logits, allowed).softmax(-1))
         return cautious_scores(effects, logits, allowed, self.evidence(), self.settings.caution)
 
     def losses(self, batch: Batch) -> Losses:
-        taken, allowed, candidates = _choices(batch)
-        logits, effects = self._logits(batch.state, candidates), self._effects(batch.state, candidates)
+        batch = as_choices(batch)
+        taken, allowed, candidates, fold = batch.action, batch.allowed, batch.candidates, _folds(batch)
+        logits, value = self._logits(batch.state, candidates), self._value(self.critic, batch.state)
         log_fitted = masked(logits, allowed).log_softmax(-1)
-        value = self._value(self.critic, batch.state)
         with torch.no_grad():
+            self._settle()
+            settled, fitted = _effects(self.settled_effects, batch.state, candidates), log_fitted.exp()
+            calibrated = self.calibration(settled, fitted)
             following = bounded(self._value(self.target_critic, batch.next_state), self)
-            target, mean = batch.reward + batch.discount * following, effects.mean(-1)
-            scores = cautious_scores(effects, logits, allowed, self.evidence(), self.settings.caution)
+            target, mean = batch.reward + batch.discount * following, calibrated.mean(-1)
+            scores = cautious_scores(calibrated, logits, allowed, self.evidence(), self.settings.caution)
             best = pick(mean, masked_argmax(scores, allowed))
             value_target = target + best - pick(mean, taken)
             contrast, weight = self._experiment(batch, log_fitted, taken)
             residual = value_target - value + (contrast * mean).sum(-1)
-            is_learned = _folds(batch)[:, None] != torch.arange(FOLDS, device=taken.device)
+            held_out = pick(settled.transpose(1, 2), fold)
+            self.calibration.add(residual, contrast, held_out, fitted, weight, self.rows)
+            is_learned = fold[:, None] != torch.arange(FOLDS, device=taken.device)
+        effects = _effects(self.effects, batch.state, candidates)
         error = residual[:, None] - (contrast[..., None] * effects).sum(1)
         squares = weight[:, None] * error.square()
         with torch.no_grad():
@@ -113,6 +123,8 @@ class EffectNet(Algorithm[EffectNetSettings]):
             + self._stretch * self.critic.penalty(value_noise),
             VALUE: value.detach().mean(),
             StatisticKey("departures"): (scores.amax(-1) > 0).float().mean(),
+            StatisticKey("effect_scale"): self.calibration.scale.clone(),
+            StatisticKey("favourite_credit"): self.calibration.credit.clone(),
         }
 
     def _experiment(self, batch: Batch, log_fitted: Tensor, taken: Tensor) -> tuple[Tensor, Tensor]:
@@ -125,9 +137,13 @@ class EffectNet(Algorithm[EffectNetSettings]):
         is_taken = torch.zeros_like(fitted).scatter(1, taken[:, None], 1.0)
         return is_taken - fitted, (guessed / logged).clamp(max=_LARGEST_WEIGHT)
 
-    def _effects(self, state: Tensor, candidates: Tensor | None) -> Tensor:
-        effects: Tensor = self.effects(state, candidates)
-        return _GAIN * effects
+    def _settle(self) -> None:
+        """Average the effects' weights as the saved ones are. The noisier latest calibrate too low."""
+        if self.step == 0:  # A warm start's count is of another log. No graph is captured this early.
+            self.calibration.updates.zero_()
+        rate = (9 / (self.calibration.updates + 9)).clamp(min=1 / self.settings.average_steps)
+        for settled, latest in zip(self.settled_effects.parameters(), self.effects.parameters(), strict=True):
+            settled.lerp_(latest, rate)
 
     def _logits(self, state: Tensor, candidates: Tensor | None) -> Tensor:
         logits: Tensor = self.logger(state, candidates)
@@ -142,16 +158,10 @@ class EffectNet(Algorithm[EffectNetSettings]):
         return self.task.reward.mean / self.reward_scale + self._stretch * network.forward(state)[:, 0, 0]
 
 
-def _choices(batch: Batch) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """The logged action's place, the mask and the candidates. It comes first, in place of its first match."""
-    if batch.candidates is None:
-        return batch.action, batch.allowed, None
-    assert batch.allowed is not None
-    matches = (batch.candidates == batch.action[:, None]).all(-1) & batch.allowed
-    others = batch.allowed & ~(matches & (matches.cumsum(1) == 1))
-    allowed = nn.functional.pad(others, (1, 0), value=True)
-    candidates = torch.cat([batch.action[:, None], batch.candidates], 1)
-    return torch.zeros_like(batch.reward, dtype=torch.int64), allowed, candidates
+def _effects(networks: SparseNetworks, state: Tensor, candidates: Tensor | None) -> Tensor:
+    """[rows, choices, folds]"""
+    effects: Tensor = networks(state, candidates)
+    return _GAIN * effects
 
 
 def _folds(batch: Batch) -> Tensor:

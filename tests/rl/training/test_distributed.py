@@ -10,7 +10,7 @@ import pytest
 
 from timeloom.jobs import train_on_spark
 from timeloom.pipeline import UsageError
-from timeloom.rl import train
+from timeloom.rl import load_policy, train
 from timeloom.rl.models.files import load_model
 
 SMALL = {"network": {"hidden": [8]}, "device": "cpu", "batch_size": 16, "steps": 50, "log_every": 10}
@@ -44,6 +44,9 @@ def two_ranks(random_logs, make_dataset, tmp_path_factory):
         groups=[9_000, 1_000],
     )
     discrete, continuous = ({"data": random_logs[kind]} for kind in ("discrete", "continuous"))
+    sign, action = np.tile([-1.0, 1], 200), np.arange(400) // 2 % 2
+    effects = SMALL | {"algorithm": "effect_net", "learning_rate": 0.05, "units": 2}
+    effects["data"] = make_dataset({"state": sign[:, None], "action": action, "reward": sign * action})
     plan = {
         "dqn": discrete | DQN,
         "again": discrete | DQN | {"output": folder / "dqn"},
@@ -53,6 +56,9 @@ def two_ranks(random_logs, make_dataset, tmp_path_factory):
         "cql": discrete | SMALL,
         "cql_begun": discrete | SMALL | {"steps": 7, "output": folder / "cql_resumed"},
         "cql_resumed": discrete | {"resume": True, "steps": 50},
+        "effects": effects,
+        "effects_begun": effects | {"steps": 7, "output": folder / "effects_resumed"},
+        "effects_resumed": {"data": effects["data"], "resume": True, "steps": 50},
         "sharded": DQN
         | {"data": uneven, "memory_mb": 1, "steps": 200, "learning_rate": 0.02, "weight_decay": 0},
         "diverging": discrete | DQN | {"learning_rate": 1e30},
@@ -79,6 +85,12 @@ def test_a_signal_to_one_stops_all_and_resuming_gives_the_same_weights(two_ranks
     assert "stopped at step 20" in results["stopped"]
     assert results["resumed"]["model_id"] == results["sac"]["model_id"]
     assert results["cql_resumed"]["model_id"] == results["cql"]["model_id"]
+
+
+def test_effect_net_learns_and_resumes_in_two_processes(two_ranks):
+    folder, results = two_ranks
+    assert results["effects_resumed"]["model_id"] == results["effects"]["model_id"]
+    assert load_policy(folder / "effects")([[-1], [1]]).argmax(axis=1).tolist() == [0, 1]
 
 
 def test_uneven_shards_count_by_their_rows(two_ranks):
