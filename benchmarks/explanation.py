@@ -12,7 +12,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -26,7 +26,7 @@ from scipy.stats import binom
 
 from timeloom.pipeline.progress import log as progress_log
 from timeloom.pipeline.worlds.families import make_world
-from timeloom.pipeline.worlds.process import draw_actions
+from timeloom.pipeline.worlds.process import Outcome, draw_actions
 from timeloom.pipeline.worlds.simulation import Users
 from timeloom.pipeline.worlds.world import Policy, TablePolicy, World
 from timeloom.rl import evaluate, train
@@ -45,9 +45,11 @@ KINDS = (
     ("fatigue", "trained", None),
     ("hidden_fatigue", "rule", None),
     ("no_effect", "best", 1),
+    ("quiet_fatigue", "rested", 5),
+    ("quiet_habit", "rested", 10),
 )
 """The family, the policy and the horizon. A short one makes the first value of a changing feature matter."""
-GAMMA, FEATURES = 0.99, 20
+GAMMA, FEATURES, EPSILON = 0.99, 20, 0.1
 _EXACT_USERS, _SIMULATED_USERS = 100_000, 10_000
 
 
@@ -69,6 +71,23 @@ def cases(rounds: int, rows: int, fit_steps: int) -> Iterator[Case]:
     """Each has a world and a log of its own, of an even seed. The kinds take turns."""
     for place in range(rounds * len(KINDS)):
         yield Case(*KINDS[place % len(KINDS)], 2 * place, rows, fit_steps)
+
+
+def world_of(case: Case) -> World:
+    """A quiet one has short episodes and little noise, so that an estimate's bias is not lost in it."""
+    if not case.family.startswith("quiet_"):
+        return make_world(case.family, case.seed, features=FEATURES)
+    world = make_world(case.family.removeprefix("quiet_"), case.seed, features=FEATURES, exploration=0.5)
+    mean = world.process.moments("reward")[0]
+    outcomes = {"reward": Outcome(np.ones_like(mean), mean, sigma=0.6)}
+    return replace(world, process=replace(world.process, outcomes=outcomes), steps=case.horizon)
+
+
+def true_cost(world: World, policy: TablePolicy, horizon: int | None) -> float:
+    """What a greedy policy loses at an epsilon of `EPSILON`."""
+    process, table = world.process, policy.over(min(world.steps, horizon or world.steps))
+    mixed = (1 - EPSILON) * table + EPSILON * process.allowed / process.allowed.sum(1, keepdims=True)
+    return float(process.start @ (process.values(table, GAMMA)[1] - process.values(mixed, GAMMA)[1])[0])
 
 
 def rested(world: World) -> TablePolicy:
@@ -100,7 +119,7 @@ def true_gains(world: World, policy: Policy, horizon: int | None) -> tuple[Users
 
 
 def run_case(case: Case) -> dict:
-    world = make_world(case.family, case.seed, features=FEATURES)
+    world = world_of(case)
     with tempfile.TemporaryDirectory() as scratch:
         data = write_log(world, case.rows, case.seed, Path(scratch, "dataset"), with_metrics=False)
         if case.policy == "trained":
@@ -120,7 +139,10 @@ def run_case(case: Case) -> dict:
         changes = any(condition.feature in CHANGING for condition in rule)
         segments.append(own | {"truth": float(gains[holds(rule, frame)].mean()), "changes": changes})
     reads = [world.drivers[0], "f_000", "f_001"] if case.policy == "rule" else world.drivers
+    cost = next(each["cost"] for each in report["exploration"]["levels"] if each["epsilon"] == EPSILON)
+    is_known = cost and isinstance(policy, TablePolicy)
     return vars(case) | {
+        "cost": {"difference": cost, "truth": true_cost(world, policy, case.horizon)} if is_known else None,
         "episodes": report["episodes"],
         "drivers": [each | {"is_true": each["feature"] in reads} for each in report["drivers"]],
         "segments": segments,
@@ -161,6 +183,7 @@ def summarise(done: list[dict]) -> dict:
         "segments_of_changing_features_that_cover": count(
             covers(each) for each in segments if each["changes"]
         ),
+        "costs_of_exploring_that_cover": count(covers(case["cost"]) for case in done if case["cost"]),
         "segment_verdicts_that_are_right": count(
             each["truth"] * (1 if each["verdict"] == "better" else -1) > 1e-9
             for each in segments

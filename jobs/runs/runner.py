@@ -189,6 +189,7 @@ def _rollout(config: RunConfig, model: Location, report: Result) -> Result:
 
 def _publish(config: RunConfig, model: Location, report: Location) -> Result:
     assert config.publish
-    settings = config.publish.model_dump(exclude_unset=True) | {"policy": config.exploration}
+    settings = config.publish.model_dump(exclude_unset=True)
+    settings["policy"] = config.exploration
     settings.update(require=report.url, guardrails={}, overwrite=True)  # The report has the guardrails.
     return rl.export(model.url, **settings)

@@ -29,7 +29,9 @@ class Explainer:
         self._drivers: tuple[list[Driver], list[Driver]] = [], []
         self._segmentation: Segmentation | None = None
         self._curve: ExplorationCurve | None = None
-        self._exploration, self._setting = Exploration(explores=True), None
+        self._exploration = Exploration(explores=True)
+        self._setting: str | None = None
+        """The setting of `policy` by which it could explore, if it is a model."""
 
     def add_policy(self, scored: ScoredPolicy, cache: NuisanceCache, baseline: TargetPolicy | None) -> None:
         nuisance, policy, settings = scored.nuisance, scored.policy, cache.settings

@@ -134,9 +134,8 @@ def _change(scored: ScoredPolicy, other: TargetPolicy) -> BootstrapEstimate | No
     logged = logged_part(scored.reward)
     theirs = marginal.with_policy(replace(logged, episodes=found.episodes), 0, found.described)
     own = replace(logged, marginal=scored.reward.marginal)
-    change = PolicyComparison(
-        *(weighted_estimates(each, nuisance.settings) for each in (theirs, own))
-    ).difference
+    after, before = (weighted_estimates(each, nuisance.settings) for each in (theirs, own))
+    change = PolicyComparison(after, before).difference
     return change if change and np.isfinite(change.interval()).all() else None
 
 

@@ -46,7 +46,8 @@ class Segmentation:
             state_frame([features[at] for at in columns], each)
             for each in (scored.held_out.first_states(columns), sample.first_states[:, columns])
         )
-        self._texts = [wording(rule, pd.concat([judged, seen])) for rule in self._rules]
+        seen = pd.concat([judged, seen])
+        self._texts = [wording(rule, seen) for rule in self._rules]
         self._members = np.array([holds(rule, judged) for rule in self._rules])
         self._shares = [float(np.average(each, weights=episodes.mass)) for each in self._members]
         self._actions = _count_actions(scored, self._members) if named else []
@@ -120,7 +121,7 @@ def _count_actions(scored: ScoredPolicy, members: Bools) -> list[list[ActionShar
 
     with closing(held_out.by_episode(kind, ["action_probability", *weighers[0].columns])) as pieces:
         for batch, table, episode in pieces:
-            for at in np.unique(segment[episode]):
+            for at in np.unique(segment[episode]).tolist():
                 rows = np.flatnonzero(segment[episode] == at)
                 waiting[at].append((batch[torch.from_numpy(rows)], table.take(rows)))
                 counted[at] += len(rows)
@@ -129,7 +130,7 @@ def _count_actions(scored: ScoredPolicy, members: Bools) -> list[list[ActionShar
                     count(at)
             if counted.sum() >= _COUNTED_ROWS:
                 break
-    for at in np.flatnonzero([*map(len, waiting)]):
+    for at in np.flatnonzero([*map(len, waiting)]).tolist():
         count(at)
     return [each.counts.shares() if rows else [] for each, rows in zip(weighers, counted, strict=True)]
 

@@ -14,7 +14,7 @@ def scores_within(scored: ScoredPolicy, chosen: Bools) -> Scores:
     """Of the reward, in the `chosen` episodes.
 
     Marginal weights are balanced anew. Those of the whole log lead to the policy's states from all first
-    states together, so on a subset they would give it the others' later gains.
+    states together, so on a subset the estimate would be right only if the value model is.
     """
     whole, episodes = scored.reward, scored.reward.episodes
     rows = np.repeat(chosen, episodes.lengths)
@@ -32,7 +32,7 @@ def scores_within(scored: ScoredPolicy, chosen: Bools) -> Scores:
     scores = replace(
         whole,
         **arrays(whole),
-        episodes=replace(episodes, **arrays(episodes) | {"first": lengths.cumsum() - lengths, "unit": unit}),
+        episodes=replace(replace(episodes, **arrays(episodes)), first=lengths.cumsum() - lengths, unit=unit),
         value_fit=widened(whole.value_fit),
         logged_fit=widened(whole.logged_fit),
         marginal=None,

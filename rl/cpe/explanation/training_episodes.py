@@ -61,7 +61,8 @@ def _decided(
     size = kind.rows_at_once(nuisance.raw.allowed)
     for start in range(0, len(places), size):
         rows = slice(start, min(start + size, len(places)))
-        raw, encoded = (each[torch.from_numpy(places[rows])] for each in (nuisance.raw, nuisance.train.now))
+        chosen = torch.from_numpy(places[rows])
+        raw, encoded = nuisance.raw[chosen], nuisance.train.now[chosen]
         own = kind.with_policy(scored.policy, encoded, raw)
         yield rows, own, kind.with_policy(baseline, encoded, raw) if baseline else None
 

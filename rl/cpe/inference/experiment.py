@@ -68,6 +68,8 @@ def _completion_weights(episodes: Episodes) -> Floats:
     is_cut, steps = episodes.unseen_steps > 0, episodes.lengths - 1
     if is_cut.all():
         return np.ones(len(steps))
-    at_risk = np.bincount(steps, episodes.mass)[::-1].cumsum()[::-1]
-    seen = np.cumprod(np.append(1, 1 - np.bincount(steps, episodes.mass * is_cut) / at_risk))
-    return np.asarray(~is_cut / seen[steps])
+    stopped, cut = (np.bincount(steps, episodes.mass * each) for each in (True, is_cut))
+    # An end that shows even as the log stops could not have been cut off at its own step.
+    at_risk = stopped[::-1].cumsum()[::-1] - episodes.shows_late_ends * (stopped - cut)
+    seen = np.cumprod(np.append(1, 1 - cut / at_risk.clip(min=1e-300)))
+    return np.asarray(~is_cut / seen[steps + (not episodes.shows_late_ends)].clip(min=1e-300))

@@ -28,7 +28,7 @@ def state_frame(features: Sequence[Feature], state: NDArray[np.float32]) -> pd.D
 def logged_values(feature: Feature, stored: NDArray[np.float32]) -> NDArray[Any]:
     """Some values of one feature, as a column of `state_frame` has them."""
     if feature.categories:
-        return _texts(stored, feature).to_numpy()
+        return np.asarray(_texts(stored, feature))
     return _decimals(stored, np.array([feature.offset]))
 
 

@@ -110,7 +110,7 @@ class HeldOutSplit:
         places = places[order]
         for table in self._row_set.read(self._dataset, ["state"], lambda table: table) if columns else ():
             own = slice(*np.searchsorted(places, [start, start + len(table)]))
-            found[order[own]] = matrix(table, "state", width)[np.ix_(places[own] - start, columns)]
+            found[order[own]] = matrix(table, "state", width)[places[own, None] - start, columns]
             start += len(table)
         return found
 

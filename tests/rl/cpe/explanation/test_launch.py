@@ -8,6 +8,10 @@ from scipy.stats import norm
 from timeloom.jobs.cli.summaries import print_summary
 from timeloom.pipeline import UsageError
 from timeloom.rl import Predictor, RefusedError, evaluate, evaluate_scores, export, load_policy
+from timeloom.rl.cpe.data.discounting import Discounting
+from timeloom.rl.cpe.data.episodes import Episodes, Scores
+from timeloom.rl.cpe.inference.experiment import size_experiment
+from timeloom.rl.report.schema import Findings
 
 SETTINGS = {"fit_steps": 5, "fit_width": 8}
 ROWS = 3000
@@ -128,6 +132,19 @@ def test_copies_of_a_users_episode_spare_no_user():
     twice = pd.concat([once, once.assign(mdp_id=once["mdp_id"] + 2000)])
     sizes = [evaluate_scores(each, gamma=1)["experiment"]["units_per_arm"] for each in (once, twice)]
     assert sizes[0] == sizes[1]
+
+
+def test_whole_episodes_stand_in_for_cut_off_ones():
+    """Half earn 0 and end at once. Half earn 2 at a second step, which the log shows for 1 in 4 of them."""
+    kind = np.arange(800) % 8
+    lengths, is_cut = np.where(kind == 7, 2, 1), (kind >= 4) & (kind < 7)
+    first = lengths.cumsum() - lengths
+    elapsed = np.arange(lengths.sum()) - np.repeat(first, lengths)
+    episodes = Episodes(Discounting(1, 2), first, np.arange(800), ~is_cut, 1.0 * elapsed)
+    value = {"value": 0.1, "lower": -1, "upper": 1}
+    found = Findings(estimates={}, headline=value | {"estimator": "drl"}, difference=value)
+    sized = size_experiment(Scores(episodes, 2.0 * elapsed), found, None)
+    assert sized.units_per_arm == pytest.approx(2 * np.var([0, 2]) * (STDERRS / 0.1) ** 2, abs=2)
 
 
 def test_a_loss_needs_no_experiment():

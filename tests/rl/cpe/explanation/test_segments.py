@@ -5,10 +5,13 @@ import pandas as pd
 import pytest
 from scipy.stats import norm
 
-from timeloom.pipeline.formats.dataset import Actions
+from timeloom.pipeline.formats.dataset import Actions, Dataset
 from timeloom.pipeline.formats.feature import Feature
 from timeloom.rl import evaluate
+from timeloom.rl.cpe.data.discounting import Discounting
+from timeloom.rl.cpe.data.row_sets import EVAL
 from timeloom.rl.cpe.explanation.rules import holds
+from timeloom.rl.cpe.scoring.held_out import HeldOutSplit
 from timeloom.rl.report.schema import Condition
 
 SETTINGS = {"fit_steps": 5, "fit_width": 8, "gamma": 1}
@@ -144,6 +147,40 @@ def test_without_true_probabilities_segments_describe_and_do_not_judge(two_split
     assert by_rule(found)["f_plan = free"]["reason"]
 
 
+@pytest.mark.parametrize("left", [0, 5, 12])
+def test_a_segment_that_the_eval_split_hardly_has_gets_no_estimate(two_splits, left):
+    later = trial(1)
+    kept = (later["state"][:, 1] > 0) | (np.cumsum(later["state"][:, 1] == 0) <= left)
+    data = two_splits(trial(0), {name: column[kept] for name, column in later.items()}, **LAYOUT)
+    found = evaluate(data, "constant:push", **SETTINGS)["segments"]
+    free, others = sorted(found, key=lambda each: each["share"])
+    assert (free["rule"], free["difference"], others["verdict"]) == ("f_plan = free", None, "better")
+    assert free["share"] == pytest.approx(left / kept.sum())
+    assert ("fewer than 10" if left < 10 else "too little of the log") in free["reason"]
+
+
+def test_a_list_of_ids_can_drive_the_choice(make_dataset, fit):
+    log = trial(0)
+    ids = np.random.default_rng(0).integers(1, 3, (ROWS, 1))
+    log |= {"id_counts": np.ones((ROWS, 1), int), "ids": ids, "id_scores": np.ones((ROWS, 1))}
+    log["reward"] = log["action"] * (np.where(ids[:, 0] == 1, 2.0, -2) + (log["state"][:, 1] == 0) * 1.5)
+    seen = Feature(id=3, name="seen", type="id_list", vocabulary=(1, 2), list_length=1, embedding_size=4)
+    features = [*LAYOUT["features"], seen]
+    data = make_dataset(log, splits=("train", "eval"), actions=LAYOUT["actions"], features=features)
+    found = evaluate(data, fit(data, steps=100, cpe=False), **SETTINGS)
+    assert found["drivers"][0] == {"feature": "seen", "importance": pytest.approx(0.5, abs=0.06)}
+    assert sum(each["share"] for each in found["segments"]) == pytest.approx(1)
+
+
+def test_first_states_are_those_of_the_rows_that_are_kept(make_dataset):
+    at = np.random.default_rng(0).permutation(12)
+    log = {"mdp_id": at // 3, "sequence_number": at % 3, "terminal": at % 3 == 2, "reward": at}
+    log |= {"state": np.column_stack([-at, at]), "action": at % 2}
+    data = Dataset.open(make_dataset(log, splits=("eval",), groups=[5, 3, 4]))
+    held_out = HeldOutSplit(data, EVAL, Discounting(1), kept=at // 3 != 1)
+    assert held_out.first_states([1]).tolist() == [[0], [6], [9]]
+
+
 def test_a_function_that_refuses_mixed_rows_still_gets_its_verdict(two_splits):
     def strict(frame):
         if (frame["0"] != frame["1"]).any():
@@ -160,7 +197,7 @@ def test_a_segment_by_a_changing_feature_gets_its_own_later_gains(two_splits):
     """Half of the users start awake. A message wakes the others, and each awake day earns 1.
 
     Always sending gains nothing on the former. The logger sends in half of the days, so on the latter it
-    gains 1/2 + 1/4 + 1/8. Weights of the whole log would count all awake days alike, whoever had them.
+    gains 1/2 + 1/4 + 1/8.
     """
     days, users = 4, 1500
 
