@@ -135,8 +135,7 @@ def random_log_marks() -> Iterator[Mark]:
         ("iql", pendulum),
         ("td3_bc", pendulum),
     ):
-        chosen = {} if algorithm == "cql" else {"algorithm": algorithm}  # cql is the default.
-        runs = [offline(logs, **chosen) for logs in each]
+        runs = [offline(logs, algorithm=algorithm) for logs in each]
 
         def three_errors_above(bench: Workbench, returns: list[float], each: list[Logs] = each) -> float:
             return bench.logged_return(each[0]) + 3 * statistics.stdev(returns) / len(returns) ** 0.5

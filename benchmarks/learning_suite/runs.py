@@ -82,7 +82,9 @@ class Workbench:
         learn = (
             partial(train, self._path(run.logs, "dataset")) if run.logs else partial(train_online, run.env)
         )
-        trained = learn(model, overwrite=True, device=self.device, threads=1, cpe=False, **run.settings)
+        is_default = run.logs is not None and "algorithm" not in run.settings  # It chooses by CPE.
+        trained = learn(model, overwrite=True, device=self.device, threads=1, cpe=is_default, **run.settings)
+        (self._path(run, "result.json")).write_text(json.dumps(trained))
         played = rollout(
             run.env, load_policy(model), episodes=run.episodes, horizon=run.horizon, seed=_PLAY_SEED
         )

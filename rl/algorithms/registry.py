@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from timeloom.pipeline.errors import UsageError, did_you_mean, listing
-from timeloom.pipeline.formats.dataset import DatasetManifest
 from timeloom.pipeline.formats.schema import ActionKind
 from timeloom.pipeline.settings import merged, parse_settings
 from timeloom.rl.settings import TrainSettings
@@ -43,12 +42,13 @@ ALGORITHMS: dict[str, dict[ActionKind, str]] = {
     "td3": {"continuous": "actor_critic.td3:TD3"},
     "td3_bc": {"continuous": "actor_critic.td3_bc:TD3BC"},
 }
-OFFLINE_DEFAULTS: dict[ActionKind, str] = {
-    "discrete": "cql",
-    "parametric": "cql",
-    "continuous": "cql",
-    "slate": "seq2slate",
+OFFLINE_DEFAULTS: dict[ActionKind, tuple[str, ...]] = {
+    "discrete": ("cql", "effect_trees", "effect_net"),
+    "parametric": ("cql", "parametric_dqn", "effect_trees", "effect_net"),
+    "continuous": ("cql",),
+    "slate": ("seq2slate",),
 }
+"""Where no algorithm is named, settings belong to the first of these that takes them all."""
 ONLINE_DEFAULTS: dict[ActionKind, str] = {
     "discrete": "dqn",
     "parametric": "parametric_dqn",
@@ -56,12 +56,18 @@ ONLINE_DEFAULTS: dict[ActionKind, str] = {
 }
 
 
-def offline_default(dataset: DatasetManifest) -> str:
-    """SlateQ needs each position's reward, and pays where a slate has a future."""
-    slates, has_future = dataset.actions.slates, dataset.splits["train"].longest_episode > 1
-    if slates and has_future and "position_rewards" in slates.columns:
-        return "slateq"
-    return OFFLINE_DEFAULTS[dataset.actions.kind]
+def default_algorithm(values: Mapping[str, Any], kind: ActionKind, preferred: str | None = None) -> str:
+    """The offline default that takes these settings. If none does, the one that knows the most of them."""
+
+    def misfits(name: str) -> tuple[int, bool, bool]:
+        unknown = values.keys() - algorithm_class(name, kind).settings_class.model_fields.keys()
+        try:
+            resolve_settings({**values, "algorithm": name}, kind)
+        except UsageError:
+            return len(unknown), True, name != preferred
+        return 0, False, name != preferred
+
+    return min(OFFLINE_DEFAULTS[kind], key=misfits)
 
 
 def action_kinds(name: object) -> list[ActionKind]:
@@ -94,7 +100,7 @@ def resolve_settings(
     values: Mapping[str, Any], kind: ActionKind, *, online: bool = False, where: str = ""
 ) -> TrainSettings:
     """The user's settings over the algorithm's defaults."""
-    name = values.get("algorithm") or (ONLINE_DEFAULTS if online else OFFLINE_DEFAULTS)[kind]
+    name = values.get("algorithm") or (ONLINE_DEFAULTS[kind] if online else default_algorithm(values, kind))
     algorithm = algorithm_class(name, kind)
     if online and (algorithm.is_boosted or not algorithm.is_policy):
         raise UsageError(f"{name} learns from a dataset only. Collect and prepare one, and give --data.")

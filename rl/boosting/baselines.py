@@ -25,7 +25,7 @@ def usual_rewards(steps: Steps, seed: int, threads: int) -> list[Floats]:
     multiplies = bool(steps.reward.min() >= 0 and steps.reward.std() > steps.reward.mean() / 2)
     found = []
     for fold in range(FOLDS):
-        usual = _linear(values, terms.owner, steps.reward, steps.weight * (steps.fold != fold), multiplies)
+        usual = linear_fit(values, terms.owner, steps.reward, steps.weight * (steps.fold != fold), multiplies)
         if multiplies:
             rest = _fit(
                 steps, steps.reward / usual[:rows], steps.weight * usual[:rows], fold, True, seed, threads
@@ -52,7 +52,7 @@ def precisions(residual: Floats, size: Floats, weight: Floats) -> Floats:
     return np.asarray(1 / relative.clip(1 / _WIDEST_RATIO, _WIDEST_RATIO)[level])
 
 
-def _linear(values: Floats, group: Ints, target: Floats, weight: Floats, log_link: bool) -> Floats:
+def linear_fit(values: Floats, group: Ints, target: Floats, weight: Floats, log_link: bool) -> Floats:
     """A linear or a Poisson regression on the first rows of `values`, and what it predicts for all."""
     rows = len(target)
     mean = max(float(weight @ target / (weight.sum() or 1)), 1e-9 if log_link else -np.inf)

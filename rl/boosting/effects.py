@@ -1,6 +1,6 @@
 """Each choice's effect on an outcome, by the R-learner (Nie and Wager 2021) for several choices."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -11,7 +11,7 @@ from timeloom.rl.boosting.choices import Choices, Pairs
 from timeloom.rl.boosting.experiment import Experiment
 from timeloom.rl.boosting.forest import Forest
 from timeloom.rl.boosting.linear import Basis
-from timeloom.rl.boosting.regression import thinned
+from timeloom.rl.boosting.regression import fit_regression, thinned
 from timeloom.rl.boosting.shrinkage import Equations
 
 _RIVALS = 3
@@ -19,7 +19,17 @@ _RIVALS = 3
 _SIGNIFICANCE = 0.05
 _DOUBT = 0.5
 """The prior standard deviation of a factor in `calibrated`, around 1."""
+_SHARED_RATE = 0.25
 _TREES = {"learning_rate": 0.15, "num_leaves": 6, "extra_trees": True, "min_gain_to_split": 2.0}
+
+
+@dataclass(frozen=True)
+class SharedTrees:
+    """One fold's trees that move all discrete actions at once, each by its `loading`."""
+
+    fold: int
+    forest: Forest
+    loading: Floats
 
 
 @dataclass(frozen=True)
@@ -31,6 +41,7 @@ class Effects:
     forests: list[Forest]
     scores: Floats
     """[rows, choices, folds] On the log's rows."""
+    shared: tuple[SharedTrees, ...] = ()
 
     @classmethod
     def none(cls, choices: Choices, basis: Basis) -> "Effects":
@@ -43,11 +54,13 @@ class Effects:
 
     def __add__(self, other: "Effects") -> "Effects":
         forests = [Forest.sum(pair) for pair in zip(self.forests, other.forests, strict=True)]
-        return Effects(self.coefficients + other.coefficients, forests, self.scores + other.scores)
+        scores, shared = self.scores + other.scores, self.shared + other.shared
+        return Effects(self.coefficients + other.coefficients, forests, scores, shared)
 
     def times(self, factor: float) -> "Effects":
         forests = [forest.times(factor) for forest in self.forests]
-        return Effects(self.coefficients * factor, forests, self.scores * np.float32(factor))
+        shared = tuple(replace(each, loading=each.loading * factor) for each in self.shared)
+        return Effects(self.coefficients * factor, forests, self.scores * np.float32(factor), shared)
 
 
 @dataclass(frozen=True)
@@ -82,10 +95,17 @@ class EffectRegression:
             [self.equations(own, fold).solve()[0] for fold, own in enumerate(outcomes.T)]
         )
         residuals = outcomes[self.experiment.rows] - self._design @ coefficients.astype(np.float32)
+        scores, shared = np.zeros((*self.choices.allowed.shape, FOLDS), np.float32), []
+        loading = self.basis.sharing(coefficients.mean(axis=1)).shared
+        for fold in range(FOLDS if self.choices.candidates is None and loading.any() else 0):
+            shared.append(self._shared_trees(residuals[:, fold], loading, fold, rounds))
+            scores[..., fold] = shared[-1].forest(self.choices.state)[:, None] * loading
+            rows = self.experiment.rows
+            residuals[:, fold] -= self.scale[rows] * self._explained(scores[rows, :, fold])
         forests = [self._trees(own, fold, rounds) for fold, own in enumerate(residuals.T)]
-        scores = np.stack([self.choices.scores(forest) for forest in forests], axis=-1)
-        linear = self._linear(coefficients)
-        return Effects(coefficients, forests, linear.scores + scores * self.scale[:, None, None])
+        scores += np.stack([self.choices.scores(forest) for forest in forests], axis=-1)
+        scores = self._linear(coefficients).scores + scores * self.scale[:, None, None]
+        return Effects(coefficients, forests, scores, tuple(shared))
 
     def fit_if_significant(self, outcomes: Floats) -> Effects:
         """For noisy outcomes that seldom have an effect: only the linear terms that the whole log proves."""
@@ -112,6 +132,12 @@ class EffectRegression:
         coefficients = np.zeros((len(self.basis.group), FOLDS))
         coefficients[-1] = lean
         return effects.times(max(1 + change, 0)) + self._linear(coefficients)
+
+    def evidence(self, effects: Effects, outcome: Floats) -> float:
+        """The z-score with which `effects` predict `outcome` on the rows that they never saw."""
+        rows, weight = self.experiment.rows, self.experiment.weight
+        terms = weight * self._explained(effects.scores[rows, :, self._fold]) * outcome[rows]
+        return float(terms.sum() / (np.linalg.norm(terms) or 1))
 
     def slope(self, scores: Floats, outcome: Floats) -> float:
         """The factor on `scores`, [rows, choices], that best explains `outcome`."""
@@ -168,6 +194,29 @@ class EffectRegression:
         """The variance that makes weighted sums of the outcome as noisy as they are."""
         weight, size = self.experiment.weight, np.einsum("rc,rc->r", self._contrast, self._contrast)
         return max(float((weight * outcome) ** 2 @ size / (weight @ size or 1)), 1e-12)
+
+    def _shared_trees(self, residual: Floats, loading: Floats, fold: int, rounds: int) -> SharedTrees:
+        """Where all actions' effects are stronger or weaker than usual.
+
+        Trees of each action would each approximate that in their own way, and so invent differences.
+        """
+        rows = self.experiment.rows
+        pull = self.scale[rows] * (self._contrast @ loading)
+        kept, weight = thinned(
+            self.experiment.weight * pull**2, self.tree_rows, np.random.default_rng(self.seed)
+        )
+        forest = fit_regression(
+            self.choices.state[rows[kept]],
+            residual[kept] / pull[kept],
+            weight,
+            self._fold[kept] == fold,
+            rounds=rounds,
+            rate=_SHARED_RATE,
+            smooth=True,
+            seed=self.seed + fold,
+            threads=self.threads,
+        )
+        return SharedTrees(fold, forest, loading)
 
     def _trees(self, residual: Floats, fold: int, rounds: int) -> Forest:
         kept, weight, pairs, contrast = self._pairs

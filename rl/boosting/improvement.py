@@ -12,6 +12,7 @@ import torch
 
 from timeloom.rl.algorithms.effects.caution import FOLDS, cautious_scores
 from timeloom.rl.algorithms.effects.trees import TreeSettings
+from timeloom.rl.boosting.amounts import expected_amounts
 from timeloom.rl.boosting.baselines import precisions, reward_size, usual_rewards
 from timeloom.rl.boosting.bins import Floats, Ints
 from timeloom.rl.boosting.effects import EffectRegression, Effects
@@ -25,7 +26,13 @@ from timeloom.rl.boosting.values import Values
 
 _NEAR, _FAR = 0.8, 0.98
 """The decay of sums of later residuals: to detect an effect in them, and to measure its whole size."""
-_REWARD_ROUNDS, _FUTURE_ROUNDS, _FEWEST_FUTURE_ROWS = 60, 20, 20_000
+_REWARD_ROUNDS, _FUTURE_ROUNDS, _FEWEST_FUTURE_ROWS = 60, 80, 50_000
+_PRIOR = 4.0
+"""The log-odds that effects multiply the reward rather than add to it, before the evidence."""
+_VALIDATED = 2.5
+"""The z-score at which held-out units bear the effects out."""
+_REFUTED = 2.0
+"""A step is dropped if held-out units show a loss of so many standard errors."""
 _SETTLED = 0.03
 """The share of decisions that a step must change for another to follow."""
 
@@ -45,11 +52,14 @@ class Improved:
     """The share of the logged states in which it leaves the logger's favourite."""
     gain: float = 0.0
     """What a decision gains over the policy before, on held-out units."""
+    is_validated: bool = False
+    """Whether it departs at all, on effects that held-out units bear out."""
 
 
 def improvements(steps: Steps, settings: TreeSettings) -> Iterator[Improved]:
-    """The logger's favourite, and then each step of policy improvement, while held-out units approve."""
+    """The logger's favourite, and then each step of policy improvement, until held-out units refute one."""
     seed, threads = settings.seed % 2**30, settings.threads or 1
+    steps = replace(steps, reward=expected_amounts(steps, seed, threads))
     columns = relevant_features(steps, seed, threads)
     steps = steps.with_columns(columns)
     logger = Logger.fit(steps, seed, threads)
@@ -65,12 +75,15 @@ def improvements(steps: Steps, settings: TreeSettings) -> Iterator[Improved]:
     policy_of = _Policy(steps, logger, settings.caution)
     for step, (effects, outcome) in enumerate(_effects(steps, regression, usual, residual, policy_of)):
         policy, held_out = policy_of(effects.scores), policy_of.held_out(effects.scores)
-        gain = _gain(steps, logger, steps.out_of_fold(effects.scores), outcome, held_out, before_held_out)
-        if step and gain <= 0:
+        scores = steps.out_of_fold(effects.scores)
+        gain, error = _gain(steps, logger, scores, outcome, held_out, before_held_out)
+        if step and gain < -_REFUTED * error:
             return
-        yield Improved(
-            columns, logger, size, regression.basis, effects, float(np.mean(policy != favourite)), gain
+        departures = float(np.mean(policy != favourite))
+        is_validated = (
+            departures > 0 and regression.evidence(effects, outcome * steps.has_target) > _VALIDATED
         )
+        yield Improved(columns, logger, size, regression.basis, effects, departures, gain, is_validated)
         if step + 1 == settings.improvements or np.mean(policy != before) < _SETTLED:
             return
         before, before_held_out = policy, held_out
@@ -97,12 +110,16 @@ class _Policy:
         return self(scores + (self.steps.out_of_fold(scores) - scores.mean(axis=-1))[..., None])
 
 
-def _gain(steps: Steps, logger: Logger, scores: Floats, outcome: Floats, new: Ints, old: Ints) -> float:
-    """The doubly robust estimate of what a decision gains by the `new` choices over the `old` ones."""
+def _gain(
+    steps: Steps, logger: Logger, scores: Floats, outcome: Floats, new: Ints, old: Ints
+) -> tuple[float, float]:
+    """What a decision gains by the `new` choices over the `old`, doubly robust, and its standard error."""
     rows, taken = np.arange(len(steps)), steps.choices.taken
     surprise = (outcome - logger.advantage(scores[..., None], taken)[:, 0]) * steps.has_target
     corrections = ((taken == new) * 1.0 - (taken == old)) * surprise / logger.logged
-    return float(np.average(scores[rows, new] - scores[rows, old] + corrections, weights=steps.weight))
+    gains, share = scores[rows, new] - scores[rows, old] + corrections, steps.weight / steps.weight.sum()
+    gain = float(share @ gains)
+    return gain, float(np.linalg.norm(np.bincount(steps.unit, share * (gains - gain))))
 
 
 def _regression(
@@ -115,7 +132,7 @@ def _regression(
     experiment = Experiment.of(steps.choices, logger, weight, np.random.default_rng(seed))
     adds = EffectRegression(steps.choices, basis, np.ones_like(size), experiment, steps.fold, seed, threads)
     solved = [replace(adds, scale=size**power).equations(residual).solve() for power in (0, 1)]
-    power = int(solved[1][1] > solved[0][1])
+    power = int(solved[1][1] > solved[0][1] - _PRIOR)
     return replace(adds, scale=size**power, basis=basis.sharing(solved[power][0])), forest.times(power)
 
 

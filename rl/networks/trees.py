@@ -21,11 +21,15 @@ CELLS_AT_ONCE = 2**17
 class Tables(nn.Module):
     """A module whose tensors take their shapes from the state that is loaded into it."""
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        for name, own in (*self._parameters.items(), *self._buffers.items()):
-            if own is not None and (stored := state_dict.get(prefix + name)) is not None:
-                own.data = own.new_empty(stored.shape)
-        super()._load_from_state_dict(state_dict, prefix, *rest)
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_load_state_dict_pre_hook(_take_shapes)  # type: ignore[no-untyped-call]
+
+
+def _take_shapes(module: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    for name, own in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+        if (stored := state.get(prefix + name)) is not None:
+            own.data = own.new_empty(stored.shape)
 
 
 def table(*shape: int) -> nn.Parameter:
@@ -67,7 +71,7 @@ class Trees(Tables):
         self.answers = nn.Buffer(torch.zeros(0, BINS, 1, dtype=torch.uint8))
         self.leaves = table(1, ANSWERS)
         self.members = table(1, outputs)
-        """[trees, outputs] 1 where the tree adds to the output."""
+        """[trees, outputs] The factor by which the tree adds to each output."""
 
     def forward(self, bins: list[Tensor], like: Tensor) -> Tensor:
         """[..., outputs]. The features' bins broadcast to the shape of `like`."""

@@ -1,8 +1,6 @@
 """Training without gradient steps: fits boosted trees, and stores them in the model's tables."""
 
-from collections.abc import Callable
-from dataclasses import replace
-from itertools import islice
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,6 +14,7 @@ from timeloom.rl.algorithms.effects.trees import EffectTrees
 from timeloom.rl.boosting.bins import Bins, Ints
 from timeloom.rl.boosting.forest import Forest
 from timeloom.rl.boosting.improvement import Improved, improvements
+from timeloom.rl.models.model import Model
 from timeloom.rl.training.sources.whole_log import WholeLog, read_whole_log
 from timeloom.rl.training.update.learner import Learner
 
@@ -25,26 +24,52 @@ _OF_GRADIENTS = ("steps", "batch_size", "learning_rate", "network", "optimizer",
 _NO_FLOOR = float(np.finfo(np.float32).min)
 
 
-def run_boosting(learner: Learner, dataset: Dataset, record: Callable[[dict[str, float]], None]) -> None:
-    """Fit the learner's model, unless it was resumed. Each step of policy improvement counts as a step."""
+@dataclass(frozen=True)
+class TreeFit:
+    """A learner whose model holds trees, with what the baselines are made from."""
+
+    learner: Learner
+    whole: WholeLog
+    favourite: Improved
+    curves: list[dict[str, float]]
+    """The statistics of each step of policy improvement, which counts as a step of the learner."""
+    is_validated: bool = False
+    """Whether held-out units bear its effects out."""
+
+    def baseline(self, constant: str | None) -> "TreeFit":
+        """The logger's favourite, or that action wherever it is allowed."""
+        model = self.learner.model
+        own = {"improvements": 0} if constant is None else {"constant": constant}
+        learner = Learner(Model(model.task, model.settings.model_copy(update=own)))
+        return _stored(learner, self.whole, self.favourite, [self.favourite])
+
+
+def fit_trees(learner: Learner, dataset: Dataset) -> TreeFit:
     algorithm = learner.model.algorithm
     assert isinstance(algorithm, EffectTrees)
-    if learner.step:
-        return
-    if lists := [feature.name for feature in algorithm.task.features if feature.is_list]:
+    settings, whole = algorithm.settings, read_whole_log(dataset, algorithm)
+    count, steps = settings.improvements if settings.constant is None else 0, []
+    with progress(f"Training {settings.algorithm}", count + 1) as advance:
+        for found in improvements(whole.steps, settings):
+            steps.append(found)
+            advance(1)
+    return _stored(learner, whole, steps[0], steps[1:] or steps)
+
+
+def warn_of_unused(model: Model) -> None:
+    if lists := [feature.name for feature in model.task.features if feature.is_list]:
         log.warning("The trees do not read the id lists %s. --algorithm effect_net does.", listing(lists))
-    settings, fields = algorithm.settings, type(algorithm.settings).model_fields
+    settings, fields = model.settings, type(model.settings).model_fields
     if idle := [key for key in _OF_GRADIENTS if getattr(settings, key) != fields[key].default]:
         log.warning("%s takes no gradient step, so it ignores %s", settings.algorithm, listing(idle))
-    whole = read_whole_log(dataset, algorithm)
-    count = settings.improvements if settings.constant is None else 0
-    with progress(f"Training {settings.algorithm}", max(count, 1)) as advance:
-        for found in islice(improvements(whole.steps, settings), min(count, 1), None):
-            store(algorithm, whole, found)
-            learner.step += 1
-            advance(1)
-            sizes = {"rows": len(whole.steps), "features": len(found.columns)}
-            record(sizes | {"departures": found.departures, "step_gain": found.gain * whole.reward_unit})
+
+
+def _stored(learner: Learner, whole: WholeLog, favourite: Improved, steps: list[Improved]) -> TreeFit:
+    assert isinstance(learner.model.algorithm, EffectTrees)
+    store(learner.model.algorithm, whole, steps[-1])
+    learner.step, sizes = len(steps), {"rows": len(whole.steps), "features": len(favourite.columns)}
+    curves = [sizes | {"departures": x.departures, "step_gain": x.gain * whole.reward_unit} for x in steps]
+    return TreeFit(learner, whole, favourite, curves, steps[0].is_validated)
 
 
 def store(algorithm: EffectTrees, whole: WholeLog, found: Improved) -> None:
@@ -59,12 +84,18 @@ def store(algorithm: EffectTrees, whole: WholeLog, found: Improved) -> None:
         replace(forest.times(scale), output=forest.output * FOLDS + fold)
         for fold, forest in enumerate(found.effects.forests)
     ]
+    trees = _trees(Forest.sum(forests), outputs * FOLDS)
+    for each in found.effects.shared:
+        members = scale * np.outer(each.loading, np.arange(FOLDS) == each.fold).ravel()
+        trees["answers"] = np.concatenate([trees["answers"], each.forest.answers], axis=-1)
+        trees["leaves"] = np.vstack([trees["leaves"], each.forest.leaves])
+        trees["members"] = np.vstack([trees["members"], np.tile(members, (len(each.forest.leaves), 1))])
     parts: dict[str, Arrays] = {
         "": {"lean": coefficients[-1], "rarest": rarest},
         "state_bins.": _binner(whole.state_bins, found.columns),
         "logger.": _trees(found.logger.forest, outputs),
         "size.": _trees(found.size, 1),
-        "trees.": _trees(Forest.sum(forests), outputs * FOLDS),
+        "trees.": trees,
         "slopes.": {"constant": slopes[0], "by_bin": basis.of_state.by_bin @ slopes},
     }
     if whole.candidate_bins and (terms := basis.of_candidates):

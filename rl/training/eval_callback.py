@@ -9,6 +9,7 @@ from timeloom.pipeline.formats.dataset import Dataset
 from timeloom.pipeline.progress import log
 from timeloom.rl.cpe.selection import SCORE, SelectionMetric
 from timeloom.rl.models.model import Model
+from timeloom.rl.training.choice.contest import Contest
 from timeloom.rl.training.update.learner import Learner
 from timeloom.rl.training.validation_losses import HELD_OUT_SCORE, select_statistics
 
@@ -19,7 +20,8 @@ _SHORTEST_INTERVAL = 1_000
 class EvalCallback:
     """Evaluates checkpoints on the select split, if there is one. Only rank 0 runs it."""
 
-    def __init__(self, learner: Learner, dataset: Dataset | None) -> None:
+    def __init__(self, learner: Learner, dataset: Dataset | None, contest: Contest | None = None) -> None:
+        """A `contest` lends the models that it has fitted for scoring."""
         self._learner, settings = learner, learner.model.settings
         self.seconds = 0.0
         self._evaluator: Callable[[Model], dict[str, float]] | None = None
@@ -27,7 +29,9 @@ class EvalCallback:
         self._interval = self._first = settings.cpe_every or _SHORTEST_INTERVAL
         self._is_on = bool(dataset and settings.cpe and dataset.manifest.splits["select"].rows)
         if dataset and self._is_on:
-            if learner.context.is_main:
+            if learner.context.is_main and contest:
+                self._evaluator = contest.metric
+            elif learner.context.is_main:
                 self._evaluator = (
                     SelectionMetric.for_training(dataset, settings.gamma, settings.time_unit, settings.seed)
                     if learner.model.algorithm.is_policy

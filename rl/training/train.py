@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Mapping
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,11 +19,14 @@ from timeloom.pipeline.ranks import launched_rank
 from timeloom.pipeline.settings import merged, parse_settings
 from timeloom.pipeline.storage.artifacts import read_manifest
 from timeloom.pipeline.storage.location import Location, PathLike
-from timeloom.rl.algorithms.registry import action_kinds, is_boosted, offline_default, resolve_settings
+from timeloom.rl.algorithms.registry import action_kinds, is_boosted, resolve_settings
 from timeloom.rl.models.files import ModelManifest, load_any_model
 from timeloom.rl.models.model import Model
 from timeloom.rl.settings import RESUMABLE, OnlineSettings, TrainSettings
 from timeloom.rl.torch_state import isolated_torch, pick_device
+from timeloom.rl.training.boosted import fit_trees, warn_of_unused
+from timeloom.rl.training.choice.contest import Contest, sole_choice
+from timeloom.rl.training.choice.defaults import sole_default
 from timeloom.rl.training.distributed import SINGLE_PROCESS, DistributedContext, distributed_context
 from timeloom.rl.training.eval_callback import EvalCallback
 from timeloom.rl.training.fresh_rewards import attach_fresh_rewards
@@ -52,20 +56,29 @@ def train(
 ) -> dict[str, Any]:
     """Learn a policy from a dataset, and save it as a model. See `TrainSettings` and each algorithm's own.
 
+    Without an `algorithm` it compares a few candidates, and the result's `choice` says what won and why.
     `on_metrics` receives the step, the losses and other statistics every `log_every` steps. Under torchrun
     every process must call this, with the same arguments: the first one writes, and all get the result.
     """
-    dataset, folder = Dataset.open(data), Location.of(output)
+    dataset, folder, settings = Dataset.open(data), Location.of(output), _with_text_path(settings)
     if "online" in settings:
         raise UsageError("the `online` settings apply to training in an environment, not from a dataset")
     with (
         distributed_context() as context,
         claimed_model(folder, overwrite, resume, context, settings, data) as checkpoint,
     ):
-        if not (checkpoint or settings.get("algorithm")):
-            settings["algorithm"] = offline_default(dataset.manifest)
+        contest = choice = None
+        if checkpoint:
+            contest = Contest.resumed(dataset, checkpoint[0], settings)
+        elif not settings.get("algorithm"):
+            if sole := sole_default(dataset.manifest, settings):
+                settings["algorithm"], choice = sole[0], sole_choice(*sole)
+            else:
+                contest = Contest(dataset, settings)
+                settings = contest.shared | context.run_on_main(contest.first)
         chosen = _settings(settings, checkpoint, dataset.manifest.actions.kind, online=False)
-        return _train(DatasetSource(dataset, context), folder, chosen, checkpoint, on_metrics, context)
+        source = DatasetSource(dataset, context)
+        return {"choice": choice} | _train(source, folder, chosen, checkpoint, on_metrics, context, contest)
 
 
 def train_online(
@@ -80,7 +93,7 @@ def train_online(
     """Learn a policy by acting in a Gymnasium environment, and save it as a model. Otherwise as `train`."""
     if launched_rank()[1] > 1:
         raise UsageError("training in an environment takes one process. Start it without torchrun.")
-    folder = Location.of(output)
+    folder, settings = Location.of(output), _with_text_path(settings)
     with claimed_model(folder, overwrite, resume, SINGLE_PROCESS, settings) as checkpoint:
         given = merged(checkpoint[0].config if checkpoint else {}, settings)
         own = given.get("online")  # Anything but a mapping is refused below, with the other settings.
@@ -100,6 +113,11 @@ def train_online(
             return _train(EnvironmentSource(simulator, kind, chosen), folder, chosen, checkpoint, on_metrics)
 
 
+def _with_text_path(settings: dict[str, Any]) -> dict[str, Any]:
+    earlier = settings.get("warm_start")
+    return settings | {"warm_start": os.fspath(earlier)} if isinstance(earlier, os.PathLike) else settings
+
+
 def _online_kind(environment: Environment, algorithm: object) -> ActionKind:
     if not environment.action_count:
         return "continuous"
@@ -109,10 +127,10 @@ def _online_kind(environment: Environment, algorithm: object) -> ActionKind:
 def _settings(
     given: Mapping[str, Any], checkpoint: Checkpoint | None, kind: ActionKind, online: bool
 ) -> TrainSettings:
-    if isinstance(earlier := given.get("warm_start"), os.PathLike):
-        given = {**given, "warm_start": (earlier := os.fspath(earlier))}
     if checkpoint is None:
-        if earlier and isinstance(earlier, str):  # Its weights mean nothing with another activation.
+        if (earlier := given.get("warm_start")) and isinstance(
+            earlier, str
+        ):  # Weights need their activation.
             given = merged({"network": read_manifest(earlier, ModelManifest).config["network"]}, given)
         return resolve_settings(given, kind, online=online)
     progress = checkpoint[0]
@@ -136,6 +154,7 @@ def _train(
     checkpoint: Checkpoint | None,
     on_metrics: OnMetrics | None,
     context: DistributedContext = SINGLE_PROCESS,
+    contest: Contest | None = None,
 ) -> dict[str, Any]:
     device = pick_device("cpu" if is_boosted(settings.algorithm) else settings.device)
     with isolated_torch(settings.seed, settings.threads, device):
@@ -148,26 +167,35 @@ def _train(
         weights = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
         if settings.threads is None and weights * settings.batch_size < _WORK_FOR_THREADS:
             torch.set_num_threads(1)
-        callback = EvalCallback(learner, source.dataset if isinstance(source, DatasetSource) else None)
+        dataset = source.dataset if isinstance(source, DatasetSource) else None
+        callback = EvalCallback(learner, dataset, contest)
         if not context.is_main:
             if not model.algorithm.is_boosted:
                 run_loop(learner, source, callback, record=lambda _: None, save=lambda: None)
             return dict(context.run_on_main(dict))
         resumed = checkpoint[0] if checkpoint else None
         with RunDirectory(output, learner, source, resumed, on_metrics) as directory:
-            first_step, started = learner.step, time.perf_counter()
-            if model.algorithm.is_boosted and isinstance(source, DatasetSource):
-                from timeloom.rl.training.boosted import run_boosting  # Only this needs LightGBM.
-
-                run_boosting(learner, source.dataset, directory.record)
-            else:
-                run_loop(learner, source, callback, directory.record, directory.save)
+            first_step, started, fit = learner.step, time.perf_counter(), None
+            if not model.algorithm.is_boosted:
+                run_loop(learner, source, callback, directory.record, partial(directory.save, bool(contest)))
+            elif dataset:
+                warn_of_unused(model)
+                fit = None if learner.step else fit_trees(learner, dataset)
             if not learner.step:
                 raise UsageError("online.episodes ended before the first update, so no model was saved")
-            seconds = time.perf_counter() - started - callback.seconds
-            speed = {"steps": learner.step, "steps_per_second": (learner.step - first_step) / seconds}
-            place = {"device": device.type, "processes": context.size}
-            return dict(context.run_on_main(lambda: speed | directory.publish(callback) | place))
+            rate = (learner.step - first_step) / (time.perf_counter() - started - callback.seconds)
+
+            def conclude() -> dict[str, Any]:
+                trees, choice = contest.decide(learner, fit) if contest else (fit, None)
+                if trees:
+                    directory.replace(trees.learner, trees.curves)
+                steps = len(trees.curves) if trees else learner.step
+                result = {"steps": steps, "steps_per_second": rate}
+                result |= directory.publish(dict if trees else callback.evaluate_at_end)
+                place = {"device": "cpu" if trees else device.type, "processes": context.size}
+                return result | place | ({"choice": choice} if choice else {})
+
+            return dict(context.run_on_main(conclude))
 
 
 def _model(source: BatchSource, settings: TrainSettings, checkpoint: Checkpoint | None) -> Model:

@@ -1,3 +1,6 @@
+import json
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -48,6 +51,23 @@ def random_logs(make_dataset):
         "parametric": make_dataset(shared | {"action": vectors[:, 0], "candidates": candidates}),
         "continuous": make_dataset(shared | {"action": vectors[:, 0]}),
     }
+
+
+@pytest.fixture(scope="session")
+def two_splits(make_dataset):
+    """A dataset whose train split and another hold different rows."""
+
+    def build(train_rows, eval_rows, split="eval", also=(), **options):
+        folder = make_dataset(train_rows, splits=("train", *also), **options)
+        other = make_dataset(eval_rows, splits=(split,), **options)
+        shutil.copytree(other / split, folder / split)
+        ours, theirs = (json.loads((each / "manifest.json").read_text()) for each in (folder, other))
+        ours["files"] |= theirs["files"]
+        ours["splits"][split] = theirs["splits"][split]
+        (folder / "manifest.json").write_text(json.dumps(ours))
+        return folder
+
+    return build
 
 
 @pytest.fixture

@@ -64,7 +64,7 @@ class EffectTrees(Algorithm[TreeSettings]):
     """
 
     settings_class = TreeSettings
-    defaults = {"cpe": False}
+    defaults = {"cpe": False, "caution": 0.75}
     is_boosted = True
     can_be_captured = False
 

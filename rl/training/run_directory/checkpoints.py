@@ -35,12 +35,16 @@ class CheckpointRecord(Record):
     config: dict[str, Any]
     entries: list[Entry]
     digest: str
+    is_candidate: bool = False
+    """The finished model is to be compared with the default's other candidates."""
 
 
 Checkpoint = tuple[CheckpointRecord, dict[str, Tensor]]
 
 
-def write_checkpoint(folder: Location, learner: Learner, source: str, entries: list[Entry]) -> None:
+def write_checkpoint(
+    folder: Location, learner: Learner, source: str, entries: list[Entry], is_candidate: bool = False
+) -> None:
     tensors = learner.state()
     progress = CheckpointRecord(
         format_version=_FORMAT_VERSION,
@@ -50,6 +54,7 @@ def write_checkpoint(folder: Location, learner: Learner, source: str, entries: l
         config=redact_settings(learner.model.settings.model_dump(mode="json", exclude={"warm_start"})),
         entries=entries,
         digest=content_id(tensor_bytes(tensors)),
+        is_candidate=is_candidate,
     )
     record = torch.frombuffer(bytearray(progress.model_dump_json().encode()), dtype=torch.uint8)
     (folder / CHECKPOINT).write(tensor_bytes(tensors | {_RECORD: record}))

@@ -15,7 +15,6 @@ from timeloom.pipeline.storage.overlap import ByManifest, below
 from timeloom.pipeline.storage.ownership import check_free
 from timeloom.rl.models.files import ModelManifest, publish_model
 from timeloom.rl.training.distributed import DistributedContext
-from timeloom.rl.training.eval_callback import EvalCallback
 from timeloom.rl.training.run_directory.checkpoints import (
     CHECKPOINT,
     RUN_DIRECTORY,
@@ -155,21 +154,25 @@ class RunDirectory:
             _clear(self._folder)
 
     def record(self, statistics: dict[str, float]) -> None:
-        entry = self._metrics.record(self._learner.step, statistics)
-        if self._on_metrics:
-            self._on_metrics(dict(entry))
+        self._report(self._metrics.record(self._learner.step, statistics))
 
-    def save(self) -> None:
+    def save(self, is_candidate: bool) -> None:
         confirm_claim()
-        write_checkpoint(self._folder, self._learner, self._source.id, self._metrics.entries)
+        write_checkpoint(self._folder, self._learner, self._source.id, self._metrics.entries, is_candidate)
         self._metrics.save()
 
-    def publish(self, callback: EvalCallback) -> dict[str, Any]:
+    def replace(self, learner: Learner, curves: list[dict[str, float]]) -> None:
+        """Take a learner that was fitted elsewhere, with the statistics of each of its steps."""
+        self._learner, self._metrics = learner, MetricsLogger(self._folder, [])
+        for step, statistics in enumerate(curves, 1):
+            self._report(self._metrics.record(step, statistics))
+
+    def publish(self, evaluate_at_end: Callable[[], dict[str, float]]) -> dict[str, Any]:
         learner, source = self._learner, self._source
         with drafting(self._output, ModelManifest, overwrite=True) as draft:
             write_checkpoint(draft.folder, learner, source.id, self._metrics.entries)
             # After the checkpoint, so that it has no effect on a resumed run.
-            if closing := callback.evaluate_at_end():
+            if closing := evaluate_at_end():
                 self.record(closing)
             self._metrics.save(draft.folder)
             kept = learner.finish()
@@ -182,3 +185,7 @@ class RunDirectory:
             "model_id": manifest.model_id,
             "metrics": self._metrics.latest(),
         }
+
+    def _report(self, entry: dict[str, float]) -> None:
+        if self._on_metrics:
+            self._on_metrics(dict(entry))

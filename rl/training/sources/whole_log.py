@@ -14,6 +14,7 @@ from timeloom.pipeline.errors import DataError
 from timeloom.pipeline.formats.dataset import Dataset
 from timeloom.pipeline.formats.feature import Feature
 from timeloom.pipeline.progress import log
+from timeloom.rl.algorithms.candidates import same_action
 from timeloom.rl.algorithms.effects.caution import FOLDS
 from timeloom.rl.algorithms.effects.trees import EffectTrees
 from timeloom.rl.batch import Batch
@@ -23,6 +24,8 @@ from timeloom.rl.boosting.steps import Steps
 from timeloom.rl.loading.bridge import read_row_groups
 from timeloom.rl.loading.decoding import Decoder, vector
 from timeloom.rl.loading.parquet_files import ParquetFiles
+from timeloom.rl.settings import TrainSettings
+from timeloom.rl.task import Task
 from timeloom.rl.training.sources.offline import hashed
 
 _PLACE = ("mdp_id", "unit", "sequence_number_ordinal")
@@ -82,19 +85,29 @@ def read_whole_log(dataset: Dataset, algorithm: EffectTrees) -> WholeLog:
     return WholeLog(steps, reward_unit, state_bins, candidate_bins)
 
 
-def _read(dataset: Dataset, algorithm: EffectTrees) -> tuple[Batch, Ints]:
-    """The rows that fit in memory; and their episodes, units, ordinals and `has_target`, as [4, rows]."""
-    task, settings, files = algorithm.task, algorithm.settings, ParquetFiles(dataset, "train")
-    decoder = Decoder(
+def share_in_memory(dataset: Dataset, task: Task, settings: TrainSettings) -> float:
+    """How many times the train split fits `memory_mb`, with all that the trees make of it."""
+    files = ParquetFiles(dataset, "train")
+    choices = files.rows * len(task.actions.names) + files.values(["candidates"])
+    values = files.values(_decoder(dataset, task, settings).columns)
+    size = _BYTES_PER_VALUE * values + _BYTES_PER_CHOICE * choices + _BYTES_PER_ROW * files.rows
+    return settings.memory_mb * 2**20 / max(size, 1)
+
+
+def _decoder(dataset: Dataset, task: Task, settings: TrainSettings) -> Decoder:
+    return Decoder(
         dataset.manifest,
         tuple(task.dense_features),
         settings.gamma,
         settings.time_unit,
         action_features=task.actions.features,
     )
-    choices = files.rows * len(task.actions.names) + files.values(["candidates"])
-    size = _BYTES_PER_VALUE * files.values(decoder.columns) + _BYTES_PER_CHOICE * choices
-    share = settings.memory_mb * 2**20 / max(size + _BYTES_PER_ROW * files.rows, 1)
+
+
+def _read(dataset: Dataset, algorithm: EffectTrees) -> tuple[Batch, Ints]:
+    """The rows that fit in memory; and their episodes, units, ordinals and `has_target`, as [4, rows]."""
+    task, settings, files = algorithm.task, algorithm.settings, ParquetFiles(dataset, "train")
+    decoder, share = _decoder(dataset, task, settings), share_in_memory(dataset, task, settings)
 
     def decode(table: pa.Table, _: int) -> tuple[Batch, Ints] | None:
         episode, unit = (hashed(table, name, settings.seed) for name in ("mdp_id", "unit"))
@@ -130,7 +143,7 @@ def _among_candidates(batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
     """The logged action's place, the mask and the candidates. An action that is not among them joins them."""
     assert batch.candidates is not None
     assert batch.allowed is not None
-    matches = (batch.candidates == batch.action[:, None]).all(-1) & batch.allowed
+    matches = same_action(batch.action, batch.allowed, batch.candidates)
     candidates, allowed = batch.candidates, batch.allowed
     if (is_absent := ~matches.any(1, keepdim=True)).any():
         candidates = torch.cat([candidates, batch.action[:, None]], 1)

@@ -112,6 +112,17 @@ class Learner:
         finally:
             _assign(self._weights, learned)
 
+    @contextmanager
+    def finished(self) -> Iterator[None]:
+        """For the block, the model has the weights that `finish` would leave."""
+        networks = self.model.networks
+        present = {name: tensor.clone() for name, tensor in networks.state_dict().items()}
+        self.finish()
+        try:
+            yield
+        finally:
+            networks.load_state_dict(present)
+
     def keep_if_best(self, score: float) -> None:
         """Remember the present weights if `score` is the best so far. A tie goes to the later ones."""
         if not self.best or score >= float(self.best["score"]):

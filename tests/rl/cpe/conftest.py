@@ -1,5 +1,3 @@
-import json
-import shutil
 
 import numpy as np
 import pandas as pd
@@ -35,23 +33,6 @@ def coin_scores():
                 "target_probability": np.where(shown, heads, 1 - heads),
             }
         )
-
-    return build
-
-
-@pytest.fixture(scope="session")
-def two_splits(make_dataset):
-    """A dataset whose train split and another hold different rows."""
-
-    def build(train_rows, eval_rows, split="eval", also=(), **options):
-        folder = make_dataset(train_rows, splits=("train", *also), **options)
-        other = make_dataset(eval_rows, splits=(split,), **options)
-        shutil.copytree(other / split, folder / split)
-        ours, theirs = (json.loads((each / "manifest.json").read_text()) for each in (folder, other))
-        ours["files"] |= theirs["files"]
-        ours["splits"][split] = theirs["splits"][split]
-        (folder / "manifest.json").write_text(json.dumps(ours))
-        return folder
 
     return build
 

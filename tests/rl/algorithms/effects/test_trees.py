@@ -191,3 +191,15 @@ def test_it_refuses_what_only_networks_can_do(random_logs, tmp_path):
     with pytest.raises(UsageError, match="from a dataset only"):
         train_online("CartPole-v1", tmp_path / "model", **TREES)
     assert not (tmp_path / "model").exists()
+
+
+def test_actions_share_where_a_message_works(learn):
+    """Any of five messages earns 1 where two signs agree, which no linear term shows, and else loses 1."""
+    random, rows = np.random.default_rng(0), 1_500
+    state = random.choice([-1.0, 1.0], (rows, 2), p=[0.3, 0.7])
+    action, works = random.choice(6, rows, p=[0.5] + [0.1] * 5), state[:, 0] == state[:, 1]
+    reward = (action > 0) * np.where(works, 1, -1) + random.normal(0, 1, rows)
+    model = learn({"state": state, "action": action, "reward": reward})
+    assert [each > 0 for each in choices(model, [[1, 1], [-1, -1], [1, -1], [-1, 1]])] == [1, 1, 0, 0]
+    members = load_model(model).model.algorithm.tables.trees.members
+    assert (members.count_nonzero(1) == 6).any()

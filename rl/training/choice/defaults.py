@@ -1,0 +1,53 @@
+"""The algorithm that `train` takes where none is named, and the settings or the data leave no choice."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from timeloom.pipeline.errors import listing
+from timeloom.pipeline.formats.dataset import DatasetManifest
+from timeloom.pipeline.progress import log
+from timeloom.pipeline.storage.artifacts import read_manifest
+from timeloom.rl.algorithms.registry import default_algorithm, is_boosted, resolve_settings
+from timeloom.rl.models.files import ModelManifest
+
+SHARED = frozenset(
+    {
+        "gamma",
+        "time_unit",
+        "use_multi_steps",
+        "reward_scale",
+        "reward_boost",
+        "policy",
+        "seed",
+        "device",
+        "cuda_graphs",
+        "bf16",
+        "threads",
+        "reader_threads",
+        "memory_mb",
+        "cpe",
+        "keep",
+    }
+)
+"""The settings that say nothing about the kind of model, and so go to every candidate."""
+
+
+def sole_default(dataset: DatasetManifest, given: Mapping[str, Any]) -> tuple[str, str] | None:
+    """The algorithm, and why no other is tried. None if candidates are to be compared."""
+    kind, slates = dataset.actions.kind, dataset.actions.slates
+    if slates and dataset.splits["train"].longest_episode > 1 and "position_rewards" in slates.columns:
+        return "slateq", "It is the default for slates that have a future and each position's reward."
+    if kind not in ("discrete", "parametric"):
+        return default_algorithm(given, kind), f"It is the default for {kind} actions."
+    if (place := given.get("warm_start")) and isinstance(place, str):
+        earlier = read_manifest(place, ModelManifest).algorithm
+        if is_boosted(earlier):
+            resolve_settings(given, kind)  # A mistake is still named.
+            ignored = listing(sorted(given.keys() - SHARED - {"algorithm"}))
+            log.warning("The model at warm_start holds trees, which are fitted afresh. Ignoring %s.", ignored)
+            return None
+        return default_algorithm(given, kind, earlier), "Its networks go on from those of warm_start."
+    if own := sorted(key for key in given.keys() - SHARED - {"algorithm"} if given[key] is not None):
+        why = f"It takes the settings {listing(own)}. Without them, train compares several candidates."
+        return default_algorithm(given, kind), why
+    return None
