@@ -105,7 +105,7 @@ class OnlineSettings(Settings):
 
 class TrainSettings(Settings):
     algorithm: str
-    """The algorithm to train. By default, the one that suits the dataset's kind of action."""
+    """The algorithm to train. By default, the best of a few that suit the dataset."""
     steps: PositiveInt = 10_000
     """The total number of gradient updates."""
     batch_size: Annotated[int, Field(gt=0, le=2**22)] = 256

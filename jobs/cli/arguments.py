@@ -162,7 +162,7 @@ def _train(parser: _Parser) -> None:
     parser.flag("--data DIR", "the dataset")
     parser.flag("--env ID", f"learn online instead, in {_ENV}")
     parser.output("MODEL")
-    parser.flag("--algorithm A", "by default, a sound one for the kind of action")
+    parser.flag("--algorithm A", "by default, the best of a few that suit the log")
     parser.flag("--steps N", "updates in all")
     parser.flag("--gamma G", "the discount (default 0.99)")
     parser.flag("--time-unit U", "discount by gamma^(time_diff/U)")

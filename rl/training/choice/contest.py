@@ -31,6 +31,7 @@ _SMALLEST_SAMPLE = 0.25
 """If less of the log fits in memory, a network that streams all of it is tried too."""
 _EPOCHS, _MOST_STEPS = 8, 200_000
 _VALIDATED = "has effects that held-out users of the train split bear out"
+_CALIBRATED = "leaves the logger only as far as held-out users of the train split bear out"
 _PLANS = "plans furthest ahead, which suits control tasks and sparse rewards"
 
 
@@ -98,7 +99,7 @@ class Contest:
         learners[first.model.settings.algorithm] = first
         evidence = {
             "effect_trees": _VALIDATED if fit.is_validated else None,
-            "effect_net": _VALIDATED,
+            "effect_net": _CALIBRATED,
             "cql": _PLANS if is_control or not fit.is_validated else None,
         }
         candidates = []
