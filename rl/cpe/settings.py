@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 
 from timeloom.pipeline.settings import Fraction, Seed, Settings
-from timeloom.rl.report.guardrails import Guardrails
+from timeloom.rl.limits import Guardrails
 
 Override = Literal["probabilities", "extrapolation", "additivity", "holdout", "features"]
 

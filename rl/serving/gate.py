@@ -12,8 +12,9 @@ from timeloom.pipeline.storage.location import Location
 from timeloom.pipeline.storage.ownership import MAX_MANIFEST_BYTES
 from timeloom.rl.cpe.policies.trained import saved_with_exploration
 from timeloom.rl.cpe.settings import ExplorationSettings
+from timeloom.rl.limits import Guardrails
 from timeloom.rl.models.files import SavedModel
-from timeloom.rl.report.guardrails import Guardrails, check_guardrails
+from timeloom.rl.report.guardrails import check_guardrails
 from timeloom.rl.report.schema import Findings, Report
 
 

@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from timeloom.pipeline.settings import Settings
 from timeloom.rl.cpe.settings import ExplorationSettings
-from timeloom.rl.report.guardrails import Guardrails
+from timeloom.rl.limits import Guardrails
 
 ONNX, PT2 = ".onnx", ".pt2"
 

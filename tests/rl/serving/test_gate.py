@@ -7,7 +7,8 @@ from timeloom.jobs.cli.main import execute
 from timeloom.pipeline import DataError, UsageError
 from timeloom.pipeline.settings import parse_settings
 from timeloom.rl import RefusedError, export, load_policy
-from timeloom.rl.report.guardrails import Guardrail, check_guardrails
+from timeloom.rl.limits import Guardrail
+from timeloom.rl.report.guardrails import check_guardrails
 
 
 def interval(lower, upper, **more):
