@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
@@ -21,6 +20,7 @@ from timeloom.pipeline.formats.problems import example_line
 from timeloom.pipeline.formats.provenance import Provenance
 from timeloom.pipeline.progress import log
 from timeloom.rl.batch import Batch
+from timeloom.rl.cpe.data.row_sets import hash_shares
 from timeloom.rl.loading.batches import NoRowsError, ShuffledBatches
 from timeloom.rl.loading.bridge import read_row_groups
 from timeloom.rl.loading.decoding import Decoder, step_discounts, vector
@@ -131,7 +131,8 @@ class DatasetSource:
             if algorithm.needs_probabilities:
                 self._check_probabilities(batch, settings.algorithm)
             elif algorithm.weighs_evidence:
-                batch.unit_hash = torch.from_numpy(hashed(table, "unit", settings.seed).view(np.int64))
+                units = hashed(table, "unit", settings.seed) >> 32
+                batch.unit_hash = torch.from_numpy(units.astype(np.int64))
             else:
                 batch.action_probability = None
             if not (algorithm.is_policy and (algorithm.bootstraps or settings.cpe_heads)):
@@ -169,8 +170,8 @@ class DatasetSource:
 
 
 def hashed(table: pa.Table, column: str, seed: int) -> NDArray[np.uint64]:
-    """A random number for each text in `column`, the same on every machine."""
-    return np.asarray(pd.util.hash_array(pd.util.hash_array(vector(table, column)) ^ np.uint64(seed)))
+    """A random number for each text in `column`, the same on every machine. Its lowest 11 bits are 0."""
+    return (hash_shares(table[column], f"{seed % 2**64:016x}") * 2.0**64).astype(np.uint64)
 
 
 def _reader(model: Model) -> Callable[..., Generator[Batch]]:

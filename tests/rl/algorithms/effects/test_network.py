@@ -7,6 +7,7 @@ import torch
 from timeloom.pipeline.features.id_slots import append_id_slots
 from timeloom.pipeline.formats.feature import Feature
 from timeloom.rl import load_policy, train
+from timeloom.rl.algorithms.effects.calibration import Calibration
 from timeloom.rl.models.files import load_model
 from timeloom.rl.models.runtime import open_session
 from timeloom.rl.serving.settings import ONNX
@@ -49,11 +50,14 @@ def test_held_out_rows_hand_noise_back_to_a_good_logger(device, make_dataset, tm
     log = {
         "state": state,
         "action": 1 * (best ^ explores),
-        "reward": random.normal(size=rows) - 0.1 * explores,
+        "reward": random.normal(size=rows) - 0.2 * explores,
     }
     data = make_dataset(log | {"action_probability": np.where(explores, 0.2, 0.8)})
     train(data, tmp_path, caution=0, device=device, **QUICK | {"batch_size": 512})
-    assert np.mean(choices(tmp_path, state) == best) > 0.9
+    model, state = load_model(tmp_path).model, torch.tensor(state).float()
+    assert np.mean(model.scores(state).argmax(1).numpy() == best) > 0.92
+    model.algorithm.calibration = Calibration()
+    assert np.mean(model.scores(state).argmax(1).numpy() == best) < 0.88
 
 
 def test_rare_clicks_under_a_lopsided_logger(make_dataset, tmp_path):
