@@ -31,8 +31,11 @@ _SMALLEST_SAMPLE = 0.25
 """If less of the log fits in memory, a network that streams all of it is tried too."""
 _EPOCHS, _MOST_STEPS = 8, 200_000
 _VALIDATED = "has effects that held-out users of the train split bear out"
-_CALIBRATED = "leaves the logger only as far as held-out users of the train split bear out"
-_PLANS = "plans furthest ahead, which suits control tasks and sparse rewards"
+_OF_NETWORKS = {
+    "effect_net": "leaves the logger only as far as held-out users of the train split bear out",
+    "cql": "plans furthest ahead, which suits control tasks and sparse rewards",
+}
+"""What speaks for a network where the trees have found nothing. Where they have, they are the safer."""
 
 
 class Contest:
@@ -97,11 +100,7 @@ class Contest:
         fits |= {} if is_control else {"effect_trees": fit}
         learners = {name: each.learner for name, each in fits.items()}
         learners[first.model.settings.algorithm] = first
-        evidence = {
-            "effect_trees": _VALIDATED if fit.is_validated else None,
-            "effect_net": _CALIBRATED,
-            "cql": _PLANS if is_control or not fit.is_validated else None,
-        }
+        evidence = {"effect_trees": _VALIDATED} if fit.is_validated else _OF_NETWORKS
         candidates = []
         with progress("Scoring the candidates", len(learners)) as advance:
             for name, learner in learners.items():

@@ -12,11 +12,11 @@ class Candidate:
     name: str
     selected: Selected
     evidence: str | None = None
-    """What speaks for it beyond the select split, as a clause. Only such a one wins a tie by its estimate."""
+    """What speaks for it beyond the select split, as a clause."""
 
 
 def choose(candidates: Sequence[Candidate]) -> tuple[Candidate, str]:
-    """The one to keep, and why, as a sentence. Earlier ones win exact ties.
+    """The one to keep, and why, as a sentence. Earlier ones win where all else is equal.
 
     The select split is a seventh of the train split, and seldom tells two good policies apart. So a learner
     whose departures from the logger were checked there stands until the select split clearly refutes it.
@@ -28,13 +28,7 @@ def choose(candidates: Sequence[Candidate]) -> tuple[Candidate, str]:
         return standing[0], "On the select split, each other candidate is clearly beaten."
     tied = f"The select split cannot tell {len(standing)} candidates apart"
     if backed := [each for each in standing if each.evidence]:
-        best = max(backed, key=_estimate)
-        lead = "has the best estimate of the learners, and " if backed[1:] else ""
-        return best, f"{tied}. This one {lead}{best.evidence}."
+        return backed[0], f"{tied}. This one {backed[0].evidence}."
     nearest = max(each.selected.agreement for each in standing) - THRESHOLDS.agreement_resolution
     near = [each for each in standing if each.selected.agreement >= nearest]
     return near[0], f"{tied}, and this one is nearest the logger."
-
-
-def _estimate(candidate: Candidate) -> float:
-    return candidate.selected.estimate.value if candidate.selected.estimate else -float("inf")

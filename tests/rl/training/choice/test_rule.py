@@ -22,7 +22,7 @@ def candidate(name, value, agreement, evidence=None, margin=0.3):
         ([("first", 0.0, 0.5), ("second", 0.1, 0.51)], "first", "nearest the logger"),
         ([("near", 0.5, 0.9), ("learned", 0.0, 0.2, "was checked")], "learned", "This one was checked"),
         ([("near", 0.53, 0.9), ("learned", 0.0, 0.2, "was checked")], "near", "clearly beaten"),
-        ([("a", 0.0, 0.9, "was checked"), ("b", 0.1, 0.2, "too")], "b", "best estimate"),
+        ([("a", 0.0, 0.9, "was checked"), ("b", 0.6, 0.2, "too")], "b", "clearly beaten"),
         ([("near", 9.0, 0.9), ("unknown", None, 0.2, "was checked")], "unknown", "was checked"),
     ],
 )
