@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
+from timeloom.rl.algorithms.candidates import same_action
 from timeloom.rl.batch import Batch
-from timeloom.rl.cpe.actions.equal_candidates import find_equal_candidates, same_action
+from timeloom.rl.cpe.actions.equal_candidates import find_equal_candidates
 from timeloom.rl.cpe.actions.favourite import choose_favourite, favourite_ratios
 from timeloom.rl.cpe.actions.kind import ActionKind, Weigher
 from timeloom.rl.cpe.actions.propensities import PropensityWeigher
@@ -167,7 +168,6 @@ class _Weigher(PropensityWeigher):
 
 def _copies(batch: Batch) -> Tensor:
     """[rows] How many of a row's candidates are the logged action."""
-    assert batch.candidates is not None
     return same_action(batch.action, batch.allowed, batch.candidates).sum(1).clamp(min=1)
 
 

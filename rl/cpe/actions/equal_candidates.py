@@ -10,10 +10,10 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 import torch
-from torch import Tensor
 
 from timeloom.pipeline.formats.dataset import SPLITS, Dataset
 from timeloom.pipeline.thresholds import THRESHOLDS
+from timeloom.rl.algorithms.candidates import same_action
 from timeloom.rl.cpe.checks import FailedCheck
 from timeloom.rl.cpe.data.discounting import Floats
 from timeloom.rl.cpe.data.encoding import has_true_probabilities
@@ -62,12 +62,6 @@ def find_equal_candidates(dataset: Dataset) -> EqualCandidates:
     )
     matters = share > THRESHOLDS.max_equal_candidates_share
     return EqualCandidates(False, FailedCheck("equal_candidates", doubt, ("better", "worse") * matters))
-
-
-def same_action(action: Tensor, allowed: Tensor | None, candidates: Tensor) -> Tensor:
-    """[rows, candidates] Which have the logged action's features."""
-    assert allowed is not None
-    return (candidates == action[:, None]).all(-1) & allowed
 
 
 def _counts(table: pa.Table, width: int) -> Floats:
