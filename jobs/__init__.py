@@ -10,5 +10,6 @@ export_lazily(
         "stages.redistribute": ["redistribute"],
         "stages.study": ["study"],
         "stages.train": ["train_on_spark"],
+        "stages.tune": ["tune"],
     },
 )

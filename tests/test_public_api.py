@@ -70,6 +70,7 @@ PROMISED = {
         "predict": "model source output *spark= *overwrite= **settings",
         "redistribute": "model source output *spark= *overwrite= **settings",
         "run": "config output *overwrite= **settings",
+        "tune": "data output *spark= *overwrite= *resume= **settings",
         "study": "config output *spark= *overwrite= **settings",
         "train_on_spark": "data output *spark= *overwrite= *resume= **settings",
     },

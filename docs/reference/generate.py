@@ -35,6 +35,7 @@ from timeloom.rl.cpe.settings import EvaluateSettings, ScoreSettings
 from timeloom.rl.serving.settings import ExportSettings, PublishSettings
 from timeloom.rl.settings import TrainSettings
 from timeloom.rl.study.settings import StudySettings
+from timeloom.rl.tuning.settings import TuneSettings
 
 INTRODUCTION = """\
 # Reference: columns and settings
@@ -81,6 +82,7 @@ SECTIONS: dict[str, type[BaseModel]] = {
     "features": ReagentFileSettings,
     "train": TrainSettings,
     "train --spark-tasks": SparkTrainSettings,
+    "tune": TuneSettings,
     "evaluate": EvaluateSettings,
     "evaluate --scores": ScoreSettings,
     "rollout": RolloutSettings,

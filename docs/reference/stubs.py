@@ -29,6 +29,7 @@ from timeloom.rl.algorithms.registry import ALGORITHMS, algorithm_class
 from timeloom.rl.cpe.settings import EvaluateSettings
 from timeloom.rl.settings import PolicySettings
 from timeloom.rl.study.settings import StudySettings
+from timeloom.rl.tuning.settings import TuneSettings
 
 ROOT = Path(__file__).parents[2]
 PACKAGES = ("timeloom.pipeline", "timeloom.pipeline.spark", "timeloom.rl", "timeloom.jobs")
@@ -68,6 +69,7 @@ INDIRECT = {
     "study": Accepted((StudySettings,), types={"episodes": int | list[int]}),
     "train": _OFFLINE,
     "train_on_spark": Accepted((SparkTrainSettings, *_ALGORITHMS), without=("online",)),
+    "tune": Accepted((TuneSettings, *_ALGORITHMS), without=("online",), types={"space": Any}),
     "train_online": Accepted(_ALGORITHMS),
 }
 """The callables that do not simply call `parse_settings(SomeSettings, settings)`."""

@@ -173,6 +173,23 @@ def _train(parser: _Parser) -> None:
     parser.seed()
 
 
+def _tune(parser: _Parser) -> None:
+    """search algorithms and settings on the select split, and save the winner"""
+    parser.need("--data DIR", "the dataset")
+    parser.output("MODEL")
+    parser.flag("--trials N", "how many to run; the first is train's default (default 20)")
+    parser.flag("--space FILE", "your own search space, in YAML")
+    parser.flag("--algorithm A", "search only this one's settings")
+    parser.flag("--steps N", "updates for each network")
+    parser.flag("--gamma G", "the discount (default 0.99)")
+    parser.flag("--time-unit U", "discount by gamma^(time_diff/U)")
+    parser.flag("--device auto|cpu|cuda", "where to train")
+    parser.flag("--workers N", "trials at once (default 4, or fewer with fewer cores)")
+    parser.flag("--resume", "add trials to a finished search; a stopped one goes on anyway")
+    parser.spark()
+    parser.seed()
+
+
 def _evaluate(parser: _Parser) -> None:
     """estimate from logs whether a policy beats the logged one"""
     parser.flag("--data DIR", "the dataset")
@@ -245,6 +262,7 @@ _COMMANDS = (
     _prepare,
     _features,
     _train,
+    _tune,
     _evaluate,
     _rollout,
     _export,

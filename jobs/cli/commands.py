@@ -117,6 +117,7 @@ _COMMANDS: dict[str, Callable[..., Result]] = {
     "prepare": lambda input, **values: spark.prepare(input, **values),
     "features": _features,
     "train": _train,
+    "tune": lambda **values: jobs.tune(**values),
     "evaluate": _evaluate,
     "rollout": rollout_model,
     "export": lambda **values: rl.export(**values),

@@ -24,6 +24,7 @@ _OUTPUTS = {
     **dict.fromkeys(("collect", "timeline", "redistribute", "import-minari"), kinds.TIMELINE),
     "prepare": kinds.DATASET,
     "train": kinds.MODEL,
+    "tune": kinds.TUNED_MODEL,
     "evaluate": kinds.REPORT,
     "predict": kinds.PREDICTIONS,
     "study": kinds.STUDY,

@@ -11,7 +11,7 @@ Result = dict[str, Any]
 Lines = Iterator[str]
 
 _MOST_FEATURES, _MOST_CELLS, _MOST_ESTIMATORS = 12, 6, 10
-_MOST_DRIVERS = 5
+_MOST_DRIVERS, _MOST_TRIALS = 5, 8
 
 
 def print_summary(command: str, result: Result) -> None:
@@ -92,6 +92,30 @@ def _train(result: Result) -> Lines:
         yield f"Kept the weights of step {result['kept_step']:,}, the best on the select split"
     if metrics := [f"{name.replace('_', ' ')} {_number(value)}" for name, value in result["metrics"].items()]:
         yield ", ".join(metrics)
+
+
+def _tune(result: Result) -> Lines:
+    trials, best = result.get("trials", []), result.get("best")
+    if best is None:  # The error says why.
+        return
+    states = [each["state"] for each in trials]
+    yield f"Trials: {', '.join(f'{states.count(state):,} {state}' for state in sorted(set(states)))}"
+    scored = [each for each in trials[1:] if each["state"] == "complete" and each["score"] is not None]
+    shown = [trials[0], *sorted(scored, key=lambda each: -each["score"])][:_MOST_TRIALS]
+    rows = [
+        (
+            f"{each['number']}: {each['algorithm'] if each['settings'] else 'the default'}",
+            _number(each["score"]),
+            _interval(each["difference"]) if each["difference"] else "",
+        )
+        for each in shown
+    ]
+    yield from _table([("trial", "score on the select split", "difference from the default"), *rows])
+    yield f"Kept {'trial ' + str(best['number']) if best['settings'] else 'the default'}. {best['reason']}"
+    if best["settings"]:
+        yield f"Its settings: {', '.join(f'{key}={value}' for key, value in best['settings'].items())}"
+    yield from _train(result)
+    yield f"The trials, and which settings mattered: {result['page']}"
 
 
 def _gain(candidate: Result) -> str:
@@ -258,6 +282,7 @@ _SUMMARIES: dict[str, Callable[[Result], Iterable[str]]] = {
     "prepare": _prepare,
     "features": _features,
     "train": _train,
+    "tune": _tune,
     "evaluate": _evaluate,
     "rollout": _rollout,
     "export": _export,

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, PositiveFloat, model_validator
 
 from timeloom.jobs.config.yaml_text import config_file, read_yaml
+from timeloom.jobs.stages.tune import check_search
 from timeloom.pipeline.collection.recording.settings import CollectSettings, Count, RolloutSettings
 from timeloom.pipeline.config.etl import PrepareSettings, TimelineSettings
 from timeloom.pipeline.errors import UsageError
@@ -15,6 +16,7 @@ from timeloom.pipeline.storage.location import PathLike
 from timeloom.rl.algorithms.registry import check_settings, is_policy
 from timeloom.rl.cpe.settings import EvaluateSettings
 from timeloom.rl.serving.settings import PublishSettings
+from timeloom.rl.tuning.settings import TuneSettings
 
 _BUILT_IN = Path(__file__).parent / "built_in"
 _OF_A_POLICY = ("evaluate", "rollout", "publish")
@@ -66,6 +68,8 @@ class RunConfig(Settings):
     """The settings of `prepare`."""
     train: dict[str, Any] = {}
     """The settings of `train`."""
+    tune: dict[str, Any] | None = None
+    """With this section, `tune` makes the model. It takes the settings of `train` too."""
     evaluate: EvaluateStage = EvaluateStage()
     """The settings of `evaluate`."""
     rollout: RolloutStage | None = None
@@ -87,6 +91,8 @@ class RunConfig(Settings):
             raise ValueError(
                 "with `evaluate.model` a run trains nothing, so leave out `train`, `rollout` and `publish`"
             )
+        if self.evaluate.model and self.tune is not None:
+            raise ValueError("with `evaluate.model` a run trains nothing, so leave out `tune`")
         if self.rollout and not (self.rollout.env or self.collect):
             raise ValueError("`rollout` needs an `env`")
         if self.publish and self.publish.guardrails and self.evaluate.guardrails:
@@ -110,7 +116,7 @@ class RunConfig(Settings):
         if name in _OF_A_POLICY and algorithm and not is_policy(algorithm):
             return False
         if name == "train":
-            return not self.evaluate.model
+            return not self.evaluate.model and self.tune is None
         return getattr(self, name) is not None
 
     def stage(self, name: str) -> dict[str, Any]:
@@ -122,6 +128,11 @@ class RunConfig(Settings):
             own |= self.publish.model_dump(mode="json", exclude_unset=True, include={"guardrails"})
         if name == "evaluate" and self.exploration:
             own |= {"policy": self.exploration}
+        if name == "tune":  # Its trials run on Spark only if its own section says so.
+            on_spark = own.get("master") or own.get("conf")
+            return merged(
+                self.stage("train"), {"master": self.master, "conf": self.conf} if on_spark else {}, own
+            )
         return merged({"seed": self.seed}, spark, {"keep": "best"} if name == "train" else {}, own)
 
 
@@ -133,6 +144,10 @@ def load_config(config: PathLike | Mapping[str, Any], overrides: Mapping[str, An
     given = {key: {} if value is None and key in sections else value for key, value in given.items()}
     checked = parse_settings(RunConfig, merged(given, overrides))
     check_settings(checked.train, "train.")
+    if checked.tune is not None:
+        own = {key: value for key, value in checked.tune.items() if key in TuneSettings.model_fields}
+        shared = merged(checked.train, {key: checked.tune[key] for key in checked.tune.keys() - own.keys()})
+        check_search(parse_settings(TuneSettings, own, "tune."), shared)
     for name in _OF_A_POLICY:
         if name in checked.model_fields_set and getattr(checked, name) and not checked.has_stage(name):
             raise UsageError(

@@ -11,6 +11,7 @@ from timeloom.jobs.config.inputs import named_inputs
 from timeloom.jobs.runs.cache import Result, StageCache, fingerprint
 from timeloom.jobs.runs.config import RunConfig, load_config
 from timeloom.jobs.stages.collect import collect_with_model
+from timeloom.jobs.stages.tune import read_space, tune
 from timeloom.pipeline import spark
 from timeloom.pipeline.errors import DataError, TimeloomError, UsageError
 from timeloom.pipeline.formats.dataset import DatasetManifest
@@ -48,12 +49,12 @@ def _check_outputs(config: RunConfig, folder: Location) -> None:
     timeline, dataset, model, report = (folder / name for name in RUN_FOLDERS)
     makes_timeline = bool(config.collect or config.timeline)
     outputs: list[tuple[Location, type[Manifest]]] = [(dataset, DatasetManifest)]
-    outputs += [(model, ModelManifest)] if config.has_stage("train") else []
+    outputs += [(model, ModelManifest)] if (makes_model := not config.evaluate.model) else []
     outputs += [(timeline, TimelineManifest)] if makes_timeline else []
     outputs += [(report, Report)] if config.has_stage("evaluate") else []
     given = config.model_dump(exclude_unset=True)
     baselines = named_inputs(given, ("baseline",))
-    if config.has_stage("train") and any(below(each, model) == () for each in baselines):
+    if makes_model and any(below(each, model) == () for each in baselines):
         raise UsageError(
             f"the baseline {model} is the model that this run replaces. Copy it elsewhere and give the copy, "
             "or give the run another output."
@@ -79,6 +80,7 @@ def _run_stages(config: RunConfig, cache: StageCache, folder: Location) -> dict[
         "timeline": lambda: _timeline(config, cache, timeline),
         "prepare": lambda: _prepare(config, cache, source, dataset),
         "train": lambda: _train(config, cache, dataset, model),
+        "tune": lambda: _tune(config, cache, dataset, model),
         "evaluate": lambda: _evaluate(config, cache, dataset, model, report),
         "rollout": lambda: _rollout(config, model, results["evaluate"]),
         "publish": lambda: _publish(config, model, report),
@@ -128,13 +130,7 @@ def _prepare(config: RunConfig, cache: StageCache, source: str, output: Location
 
 def _train(config: RunConfig, cache: StageCache, dataset: Location, output: Location) -> Result:
     settings = config.stage("train")
-    named = (settings.get("network", {}).get("module"), settings.get("reward_function"))
-    # No version pins down the user's own code.
-    code = None if any(name and not name.startswith("timeloom.") for name in named) else version("torch")
-    dataset_id = read_manifest(dataset, DatasetManifest).dataset_id
-    inputs = [settings, code, dataset_id, fingerprint(settings.get("warm_start"))]
-    inputs += [fingerprint(term["path"]) for _, term in sorted(settings.get("reward_models", {}).items())]
-    checkpoint = output / RUN_DIRECTORY / CHECKPOINT
+    inputs, checkpoint = _training_inputs(settings, dataset), output / RUN_DIRECTORY / CHECKPOINT
 
     def work(was_interrupted: bool) -> Result:
         resume = was_interrupted and checkpoint.exists() and _can_resume(output)
@@ -144,6 +140,29 @@ def _train(config: RunConfig, cache: StageCache, dataset: Location, output: Loca
             raise KeyboardInterrupt("training was stopped. Give the same command again to go on.") from None
 
     return cache.stage("train", output, ModelManifest, inputs, work, checkpoint)
+
+
+def _tune(config: RunConfig, cache: StageCache, dataset: Location, output: Location) -> Result:
+    settings = config.stage("tune")
+    space = read_space(settings.get("space"))
+    deciding = {key: settings[key] for key in settings.keys() - {"workers", "master", "conf"}}
+    has_own_code = any(word in str(space) for word in ("module", "reward_function", "reward_models"))
+    inputs = [*_training_inputs(deciding, dataset), None if has_own_code else space or {}]
+
+    def work(_: bool) -> Result:  # It keeps the trials of an interrupted search.
+        return tune(dataset.url, output.url, overwrite=True, **settings)
+
+    return cache.stage("tune", output, ModelManifest, inputs, work)
+
+
+def _training_inputs(settings: dict[str, Any], dataset: Location) -> list[Any]:
+    named = (settings.get("network", {}).get("module"), settings.get("reward_function"))
+    # No version pins down the user's own code.
+    code = None if any(name and not name.startswith("timeloom.") for name in named) else version("torch")
+    dataset_id = read_manifest(dataset, DatasetManifest).dataset_id
+    inputs = [settings, code, dataset_id, fingerprint(settings.get("warm_start"))]
+    inputs += [fingerprint(term["path"]) for _, term in sorted(settings.get("reward_models", {}).items())]
+    return inputs
 
 
 def _can_resume(model: Location) -> bool:

@@ -16,6 +16,9 @@ PREDICTIONS = ArtifactKind("_predictions.json")
 DATASET = ArtifactKind("manifest.json", folders=("train", "select", "eval"))
 _EVENTS = "tensorboard/events.out.tfevents.0.timeloom"
 MODEL = ArtifactKind("manifest.json", ("metrics.jsonl", _EVENTS), ("_training", "tensorboard"))
+TUNED_MODEL = MODEL._replace(
+    files=(*MODEL.files, "tuning.json", "tuning.html"), folders=(*MODEL.folders, "_tuning")
+)
 REPORT = ArtifactKind("report.json", ("report.html",))
 STUDY = ArtifactKind("manifest.json", ("summary.csv", "study.html"), ("results", "_finished_runs"))
 RUN = ArtifactKind("run.json")

@@ -26,6 +26,7 @@ FUNCTIONS = {
     "prepare": [spark.prepare],
     "features": [pipeline.write_reagent_file],
     "train": [rl.train, rl.train_online, jobs.train_on_spark],
+    "tune": [jobs.tune],
     "evaluate": [rl.evaluate, rl.evaluate_scores],
     "rollout": [pipeline.rollout],
     "export": [rl.export],

@@ -1,0 +1,45 @@
+"""Runs jobs on Spark as they come, each as one task."""
+
+import secrets
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager, suppress
+
+from pyspark.sql import SparkSession
+
+from timeloom.pipeline.errors import TimeloomError
+from timeloom.pipeline.spark.session.errors import spark_errors
+from timeloom.pipeline.spark.session.session import spark_session
+from timeloom.pipeline.spark.session.tasks import Job, _query, unpack
+
+
+@contextmanager
+def spark_pool(
+    workers: int, master: str | None, conf: Mapping[str, object], session: SparkSession | None
+) -> Iterator[Callable[[Job], Future[str]]]:
+    """Yields what submits a job. Its future raises the job's `TimeloomError`, or one for a lost task."""
+    tag, queries = f"timeloom-{secrets.token_hex(4)}", set[Future[str]]()
+
+    def run(job: Job) -> str:
+        try:
+            with spark_errors():
+                (row,) = _query(spark, [job], tag)
+        except TimeloomError as error:  # Whatever its kind, it is not the job's own.
+            raise TimeloomError(str(error)) from None
+        return str(unpack(row.outcome))
+
+    def submit(job: Job) -> Future[str]:
+        queries.add(query := pool.submit(run, job))
+        query.add_done_callback(queries.discard)
+        return query
+
+    with (
+        spark_session(master, conf, brief=True, session=session) as spark,
+        ThreadPoolExecutor(workers) as pool,
+    ):
+        try:
+            yield submit
+        finally:
+            with suppress(Exception):  # The JVM may be gone, and its queries with it.
+                while wait(queries.copy(), timeout=0.2).not_done:  # One may only now be starting.
+                    spark.interruptTag(tag)
