@@ -80,13 +80,14 @@ def balance(
     whitening = axes[:, kept] / sizes[:, None] / np.sqrt(variances[kept])
     sums = _Equations(whitening.T @ moves, imbalances, moments @ whitening)
     whole, ridge = sums.total(np.ones(_GROUPS)), noise_to_error**2 * np.eye(width)
-    betas, thetas = sums.cross_fit(np.bincount(group, share * (episodes.step == 0), _GROUPS), ridge)
+    shares = np.asarray(np.bincount(group, share * (episodes.step == 0), _GROUPS), np.float64)
+    betas, thetas = sums.cross_fit(shares, ridge)
     beta, theta = whole.solve(ridge)
     overfit = whole.adjustment(beta, theta) - sums.adjustment(betas, thetas)
     added, correction = np.empty((2, episodes.rows))
     betas = betas @ whitening.T
     for rows in _slices(episodes):
-        now = basis(rows)
+        now = basis(rows).astype(np.float64)
         added[rows] = ratios[rows] * np.einsum("rb,rb->r", now, betas[group[rows]])
         correction[rows] = np.einsum("rb,rb->r", now, thetas[group[rows]])
     # Standing in for cut-off rows scales a whole step's weights, which moves no state.
@@ -116,7 +117,7 @@ class _Equations:
     def solve(self, ridge: Floats, caution: Floats | float = 0) -> tuple[Floats, Floats]:
         """beta and theta. `caution` keeps theta at 0 where `moves` is little more than chance."""
         gram = self.moves.T @ self.moves + ridge
-        theta = np.linalg.solve(gram + caution, self.moments @ self.moves)
+        theta = np.asarray(np.linalg.solve(gram + caution, self.moments @ self.moves), np.float64)
         return self.moves @ np.linalg.solve(gram, self.imbalance), theta
 
     def cross_fit(self, shares: Floats, ridge: Floats) -> tuple[Floats, Floats]:
