@@ -29,13 +29,13 @@ from timeloom.rl.tuning.output import PAGE, open_search, publish
 from timeloom.rl.tuning.records import DEFAULT, Findings, Trial
 from timeloom.rl.tuning.sampling import importances
 from timeloom.rl.tuning.scoring import Score
-from timeloom.rl.tuning.search import USUAL_WORKERS, Submit, search
+from timeloom.rl.tuning.search import search
 from timeloom.rl.tuning.settings import TuneSettings
 from timeloom.rl.tuning.space import Space, check_policy, check_space
 from timeloom.rl.tuning.store import TrialStore
 from timeloom.rl.tuning.trial import Problem, quietly, yardstick
 from timeloom.rl.tuning.winner import choose
-from timeloom.rl.tuning.workers import local_pool, local_workers
+from timeloom.rl.tuning.workers import USUAL_WORKERS, Submit, local_pool, local_workers
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession

@@ -37,7 +37,8 @@ def propose(space: Space, earlier: Sequence[Trial], seed: int) -> Values | None:
         return {"algorithm": name} | {key: each[0] for key, each in fixed.items()}
     seed = int(content_id(seed, number)[:8], 16)
     with _quiet():
-        sampler = TPESampler(n_startup_trials=_RANDOM_TRIALS, seed=seed, constant_liar=True)
+        # One setting at a time: a joint model needs more trials than a search usually has.
+        sampler = TPESampler(n_startup_trials=_RANDOM_TRIALS, seed=seed, multivariate=False)
         study, random = _study(space, earlier, sampler), RandomSampler(seed)
         for _ in range(_ATTEMPTS):
             if (values := _draw(space, study)) not in [each.settings for each in earlier]:

@@ -1,7 +1,7 @@
 """The search: proposes trials, hands them to workers, and records them as they finish."""
 
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from functools import partial
 
@@ -12,10 +12,8 @@ from timeloom.rl.tuning.sampling import propose
 from timeloom.rl.tuning.space import Space
 from timeloom.rl.tuning.store import TrialStore
 from timeloom.rl.tuning.trial import STOPS, Problem, failed, read_outcome, run_trial
+from timeloom.rl.tuning.workers import USUAL_WORKERS, Submit
 
-Submit = Callable[[Callable[[], str]], Future[str]]
-
-USUAL_WORKERS = 4
 _FEWEST_FOR_A_BAR = 3
 
 

@@ -79,7 +79,8 @@ def read_outcome(outcome: str) -> tuple[Trial, bytes]:
 
 def failed(trial: Trial, error: BaseException) -> Trial:
     text = str(error) if isinstance(error, TimeloomError) else f"{type(error).__name__}: {error}"
-    return trial.model_copy(update={"state": "failed", "error": "\n".join(redact(text).splitlines()[:3])})
+    state = "infeasible" if isinstance(error, TimeloomError) and "constraints" in error.result else "failed"
+    return trial.model_copy(update={"state": state, "error": "\n".join(redact(text).splitlines()[:3])})
 
 
 @contextmanager
@@ -100,6 +101,7 @@ def _trained(problem: Problem, trial: Trial, bars: tuple[float | None, ...], fol
     settings, scores = problem.settings(trial.settings), list[float | None]()
     if bars and trial.algorithm and not is_boosted(trial.algorithm):
         steps = resolve_settings(settings, Dataset.open(problem.data).manifest.actions.kind).steps
+        settings["steps"] = steps  # Or a resumed run would end at its checkpoint's.
         for share, bar in zip(STOPS, bars, strict=True):
             train(problem.data, folder, resume=bool(scores), **settings | {"steps": int(share * steps) or 1})
             scores.append(score := problem.score(folder).cautious)

@@ -13,7 +13,10 @@ from joblib.externals import loky
 from timeloom.pipeline.errors import TimeloomError
 from timeloom.pipeline.progress import console
 from timeloom.rl.study.workers import _ONE_THREAD, _follow
-from timeloom.rl.tuning.search import USUAL_WORKERS, Submit
+
+Submit = Callable[[Callable[[], str]], Future[str]]
+
+USUAL_WORKERS = 4
 
 
 def local_workers() -> int:
