@@ -90,7 +90,7 @@ class Yardstick:
         if len(held_out.episodes.first) >= _STARTS:
             starts, episodes = held_out.starts(nuisance.kind)
             return starts, held_out.episodes.group[episodes]
-        batches, episodes, steps = [], np.zeros(0, np.int64), np.zeros(0, np.int64)
+        batches, episodes, steps = list[Batch](), np.zeros(0, np.int64), np.zeros(0, np.int64)
         for batch, table, episode in held_out.by_episode(nuisance.kind, [column]):
             episodes, steps = np.append(episodes, episode), np.append(steps, table[column].to_numpy() - 1)
             kept = np.sort(np.argsort(steps, kind="stable")[:_STARTS])

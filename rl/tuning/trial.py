@@ -103,7 +103,8 @@ def _trained(problem: Problem, trial: Trial, bars: tuple[float | None, ...], fol
         steps = resolve_settings(settings, Dataset.open(problem.data).manifest.actions.kind).steps
         settings["steps"] = steps  # Or a resumed run would end at its checkpoint's.
         for share, bar in zip(STOPS, bars, strict=True):
-            train(problem.data, folder, resume=bool(scores), **settings | {"steps": int(share * steps) or 1})
+            shorter: dict[str, Any] = settings | {"steps": int(share * steps) or 1}
+            train(problem.data, folder, resume=bool(scores), **shorter)
             scores.append(score := problem.score(folder).cautious)
             if score is not None and bar is not None and score < bar:
                 ended = {"state": "pruned", "score": score, "interim_scores": tuple(scores)}

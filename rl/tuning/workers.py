@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
@@ -47,7 +46,7 @@ def local_pool(workers: int) -> Iterator[Submit]:
 
     with ThreadPoolExecutor(workers) as threads:
         try:
-            yield partial(threads.submit, run)
+            yield lambda job: threads.submit(run, job)
         finally:
             for pool in pools:
                 pool.shutdown(kill_workers=True)
