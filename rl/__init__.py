@@ -13,6 +13,7 @@ export_lazily(
         "serving.exporting": ["export"],
         "serving.gate": ["RefusedError"],
         "serving.predictor": ["Decision", "Predictor"],
+        "training.budgets.budget": ["UnmetConstraintsError"],
         "training.train": ["train", "train_online"],
     },
 )

@@ -179,6 +179,16 @@ class TrainSettings(Settings):
     """Which weights to save: the `last`, or those that scored `best` on the select split. In `run` the
     default is `best`."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _only_trees_keep_constraints(cls, values: dict[str, object]) -> dict[str, object]:
+        if "constraints" in values and "constraints" not in cls.model_fields:
+            raise ValueError(
+                f"{values.get('algorithm')} takes no constraints. Only effect_trees does, which learns "
+                "discrete or parametric actions from a dataset. Use that, or check the limits as guardrails."
+            )
+        return values
+
     @model_validator(mode="after")
     def _on_policy_batches_fit_a_round(self) -> Self:
         online = self.online

@@ -58,6 +58,7 @@ PROMISED = {
         "Predictor": "file *seed=",
         "RefusedError": "",
         "RewardModel": "model",
+        "UnmetConstraintsError": "",
         "WorldModel": "model time_limit=",
         "evaluate": "data model output= *overwrite= **settings",
         "evaluate_scores": "scores output= *overwrite= **settings",

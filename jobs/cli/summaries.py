@@ -80,6 +80,8 @@ def _feature_table(features: list[Result], title: str = "feature") -> Lines:
 
 
 def _train(result: Result) -> Lines:
+    if "error" in result:  # The error names the nearest limits.
+        return
     rate = result["steps_per_second"]
     speed = f"{rate:,.{2 if 0 < rate < 10 else 0}f} a second on {result['device']}"
     speed += f", in {result['processes']} processes" if result.get("processes", 1) > 1 else ""
@@ -92,6 +94,17 @@ def _train(result: Result) -> Lines:
         yield f"Kept the weights of step {result['kept_step']:,}, the best on the select split"
     if metrics := [f"{name.replace('_', ' ')} {_number(value)}" for name, value in result["metrics"].items()]:
         yield ", ".join(metrics)
+    if limits := [_limit(each) for each in result.get("constraints", [])]:
+        yield from _table([("constraint", "limit", "logger", "policy", "margin", "price"), *limits])
+    for each in result.get("frontier", []):
+        points = [(_number(x["cost"]), _interval(x), "chosen" * x["chosen"]) for x in each["points"]]
+        logged = _number(each["logged"]["cost"]), _number(each["logged"]["value"]), "logger"
+        yield from _table([(each["metric"], "value (95% interval)", ""), *points, logged])
+
+
+def _limit(kept: Result) -> tuple[str, ...]:
+    figures = (_number(kept[key]) for key in ("limit", "logged", "value", "margin", "price"))
+    return f"{kept['metric']}.{kept['rule']}", *figures
 
 
 def _tune(result: Result) -> Lines:

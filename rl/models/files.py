@@ -15,6 +15,7 @@ from timeloom.pipeline.formats.provenance import Exposure, Provenance
 from timeloom.pipeline.storage.artifacts import Draft, Manifest, content_id, read_manifest
 from timeloom.pipeline.storage.location import Location, PathLike
 from timeloom.rl.algorithms.registry import algorithm_class, resolve_settings
+from timeloom.rl.models.budget import Budget
 from timeloom.rl.models.ids import design_id, first_format_id, model_id
 from timeloom.rl.models.model import Model
 from timeloom.rl.settings import PolicySettings
@@ -38,6 +39,8 @@ class ModelManifest(Manifest, Task):
     dataset_id: str | None
     """None if it learned in an environment."""
     config: dict[str, Any]
+    budget: Budget | None = None
+    """If it was trained with `constraints`."""
 
 
 @dataclass(frozen=True)
@@ -84,7 +87,9 @@ class SavedModel:
         return (Exposure(dataset_id=self.manifest.dataset_id),) if self.manifest.dataset_id else ()
 
 
-def publish_model(draft: Draft, model: Model, *, steps: int, dataset_id: str | None) -> ModelManifest:
+def publish_model(
+    draft: Draft, model: Model, *, steps: int, dataset_id: str | None, budget: Budget | None = None
+) -> ModelManifest:
     weights = model.networks.state_dict()
     if not all(tensor.isfinite().all() for tensor in weights.values()):
         raise model.diverged("some weights are not finite")
@@ -103,6 +108,7 @@ def publish_model(draft: Draft, model: Model, *, steps: int, dataset_id: str | N
         steps=steps,
         dataset_id=dataset_id,
         config=config,
+        budget=budget,
     )
     return draft.publish(manifest)
 

@@ -18,6 +18,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator, PercentFormatter
 from numpy.typing import ArrayLike, NDArray
 
+from timeloom.rl.models.budget import Frontier
 from timeloom.rl.report.rendering import number, printable, render
 
 BLUE, GREY, DARK = "#2563c9", "#98a2b0", "#39424f"
@@ -113,6 +114,22 @@ def interval_chart(title: str, bars: Sequence[ErrorBar], reference: float | None
             fill = bar.colour if bar.reliable else "white"
             axes.plot(value, row, shape, color=bar.colour, markerfacecolor=fill, clip_on=False)
         return _figure(title, axes, {})
+
+
+def frontier_chart(frontier: Frontier) -> Markup:
+    """Value against a cost, with a band for its interval, the logger and the chosen policy."""
+    points, orange = frontier.points, _COLOURS[1]
+    cost, value, lower, upper = np.array([(x.cost, x.value, x.lower, x.upper) for x in points]).T
+    chosen = next(each for each in points if each.chosen)
+    with _drawing(170, left=74, x_label=frontier.metric) as axes:
+        axes.fill_between(cost, lower, upper, color=BLUE, alpha=0.12, linewidth=0)
+        axes.plot(cost, value, color=BLUE, marker=".")
+        axes.plot(frontier.logged.cost, frontier.logged.value, "s", color=DARK, markersize=8)
+        axes.plot(chosen.cost, chosen.value, "o", color=orange, markersize=9)
+        axes.set_ylabel("value")
+        axes.grid(axis="y")
+        legend = {"frontier, with 95% band": BLUE, "logger": DARK, "chosen": orange}
+        return _figure(f"Value against {frontier.metric}", axes, {k: (v, "solid") for k, v in legend.items()})
 
 
 def _limits(bars: Sequence[ErrorBar], reference: float | None) -> tuple[float, float]:

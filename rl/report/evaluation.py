@@ -8,7 +8,7 @@ from markupsafe import Markup
 
 from timeloom.pipeline.formats.dataset import DatasetManifest
 from timeloom.rl.report import wording
-from timeloom.rl.report.charts import BLUE, DARK, GREY, ErrorBar, bar_chart, interval_chart
+from timeloom.rl.report.charts import BLUE, DARK, GREY, ErrorBar, bar_chart, frontier_chart, interval_chart
 from timeloom.rl.report.curves import CURVES_FILE, curve_chart, read_curves
 from timeloom.rl.report.rendering import render
 from timeloom.rl.report.schema import ActionShare, Estimate, Report, WeightBin
@@ -53,6 +53,7 @@ def report_html(
         actions_chart=_actions_chart,
         weights_chart=_weights_chart,
         curve_chart=curve_chart,
+        frontier_chart=frontier_chart,
     ).encode()
 
 

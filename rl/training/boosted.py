@@ -10,7 +10,7 @@ from timeloom.pipeline.errors import listing
 from timeloom.pipeline.formats.dataset import Dataset
 from timeloom.pipeline.progress import log, progress
 from timeloom.rl.algorithms.effects.caution import FOLDS
-from timeloom.rl.algorithms.effects.trees import EffectTrees
+from timeloom.rl.algorithms.effects.trees import EffectTables, EffectTrees
 from timeloom.rl.boosting.bins import Bins, Ints
 from timeloom.rl.boosting.forest import Forest
 from timeloom.rl.boosting.improvement import Improved, improvements
@@ -74,8 +74,14 @@ def _stored(learner: Learner, whole: WholeLog, favourite: Improved, steps: list[
 
 def store(algorithm: EffectTrees, whole: WholeLog, found: Improved) -> None:
     """Put the fitted effects into the algorithm's tables, in scaled rewards."""
-    basis, scale = found.basis, whole.reward_unit / algorithm.reward_scale
-    outputs = len(algorithm.task.actions.names) or 1
+    fill_tables(algorithm.tables, algorithm, whole, found, whole.reward_unit / algorithm.reward_scale)
+
+
+def fill_tables(
+    tables: EffectTables, algorithm: EffectTrees, whole: WholeLog, found: Improved, scale: float
+) -> None:
+    """Put the fitted effects, times `scale`, into the tables of the reward or of a metric."""
+    basis, outputs = found.basis, len(algorithm.task.actions.names) or 1
     coefficients, rarest = scale * found.effects.coefficients, found.logger.rarest
     slopes = basis.slopes(coefficients).reshape(len(basis.of_state.owner), -1)
     if (constant := algorithm.settings.constant) is not None:
@@ -102,7 +108,7 @@ def store(algorithm: EffectTrees, whole: WholeLog, found: Improved) -> None:
         parts["candidate_bins."] = _binner(whole.candidate_bins, np.arange(len(terms.by_bin)))
         parts["candidate_terms."] = {"constant": terms.owner == 0, "by_bin": terms.by_bin}
     tensors = {part + name: torch.tensor(array) for part, own in parts.items() for name, array in own.items()}
-    algorithm.tables.load_state_dict(algorithm.tables.state_dict() | tensors)
+    tables.load_state_dict(tables.state_dict() | tensors)
 
 
 def _binner(bins: Bins, columns: Ints) -> Arrays:

@@ -25,6 +25,8 @@ from timeloom.rl.models.model import Model
 from timeloom.rl.settings import RESUMABLE, OnlineSettings, TrainSettings
 from timeloom.rl.torch_state import isolated_torch, pick_device
 from timeloom.rl.training.boosted import fit_trees, warn_of_unused
+from timeloom.rl.training.budgets.budget import keep_constraints
+from timeloom.rl.training.budgets.reuse import OF_PRICES, reused_effects
 from timeloom.rl.training.choice.contest import Contest, sole_choice
 from timeloom.rl.training.choice.defaults import sole_default
 from timeloom.rl.training.distributed import SINGLE_PROCESS, DistributedContext, distributed_context
@@ -57,6 +59,8 @@ def train(
     """Learn a policy from a dataset, and save it as a model. See `TrainSettings` and each algorithm's own.
 
     Without an `algorithm` it compares a few candidates, and the result's `choice` says what won and why.
+    With `constraints`, its `constraints` and `frontier` say what they cost, and limits that cannot be met
+    raise `UnmetConstraintsError`.
     `on_metrics` receives the step, the losses and other statistics every `log_every` steps. Under torchrun
     every process must call this, with the same arguments: the first one writes, and all get the result.
     """
@@ -68,6 +72,8 @@ def train(
         claimed_model(folder, overwrite, resume, context, settings, data) as checkpoint,
     ):
         contest = choice = None
+        if not checkpoint:
+            settings, checkpoint = reused_effects(dataset, settings)
         if checkpoint:
             contest = Contest.resumed(dataset, checkpoint[0], settings)
         elif not settings.get("algorithm"):
@@ -138,7 +144,8 @@ def _settings(
     if given.get("algorithm") not in (None, before.algorithm):
         raise UsageError(f"the checkpoint is of {before.algorithm}, so --resume cannot change the algorithm")
     settings = resolve_settings(merged(progress.config, given, {"algorithm": before.algorithm}), kind)
-    if changed := [key for key, value in settings if key not in RESUMABLE and value != getattr(before, key)]:
+    free = RESUMABLE | OF_PRICES
+    if changed := [key for key, value in settings if key not in free and value != getattr(before, key)]:
         raise UsageError(f"--resume cannot change {listing(changed)}. To build on a model, set warm_start.")
     if settings.steps < progress.step:
         raise UsageError(
@@ -191,7 +198,8 @@ def _train(
                     directory.replace(trees.learner, trees.curves)
                 steps = len(trees.curves) if trees else learner.step
                 result = {"steps": steps, "steps_per_second": rate}
-                result |= directory.publish(dict if trees else callback.evaluate_at_end)
+                budget = keep_constraints(model, dataset, fit.whole if fit else None) if dataset else None
+                result |= directory.publish(dict if trees else callback.evaluate_at_end, budget)
                 place = {"device": "cpu" if trees else device.type, "processes": context.size}
                 return result | place | ({"choice": choice} if choice else {})
 

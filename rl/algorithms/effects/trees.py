@@ -1,17 +1,23 @@
 """Each action's effect as boosted trees. This is the stored model; `rl/boosting/` fits it."""
 
 import math
+from collections.abc import Mapping
+from typing import Annotated, Any, Self
 
 import torch
-from pydantic import NonNegativeInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, field_validator, model_validator
 from torch import Tensor, nn
 
 from timeloom.pipeline.errors import UsageError, did_you_mean
 from timeloom.rl.algorithms.algorithm import Algorithm
 from timeloom.rl.algorithms.effects.caution import FOLDS, EffectSettings, cautious_scores
 from timeloom.rl.choices import masked
+from timeloom.rl.limits import Guardrails
 from timeloom.rl.networks.trees import CELLS_AT_ONCE, Additive, Binner, Tables, Trees, table
 from timeloom.rl.task import Task
+
+SHARE = "share:"
+"""Before an action's name, it makes a constraint one on that action's share of the decisions."""
 
 _FEWEST_ROWS_AT_ONCE = 1024
 
@@ -22,6 +28,48 @@ class TreeSettings(EffectSettings):
     constant: str | None = None
     """For discrete actions: learn no effects, and take this action wherever it is allowed, and the logger's
     favourite elsewhere."""
+    constraints: Guardrails = {}
+    """Limits that the policy keeps, by the name of a metric or by `share:ACTION`, with the rules of
+    guardrails. `null` drops one."""
+    constraint_margin: NonNegativeFloat = 1.0
+    """How far within its limits the policy stays. 1 lets each pass as a guardrail about 19 times in 20, and 0
+    puts the estimate on the limit."""
+    frontier_points: Annotated[int, Field(ge=0, le=100)] = 5
+    """How many other policies each cost's frontier shows. 0 leaves it out, which halves the search's time."""
+
+    @field_validator("constraints", mode="before")
+    @classmethod
+    def _without_dropped(cls, given: object) -> object:
+        if isinstance(given, Mapping):
+            return {name: each for name, each in given.items() if each is not None}
+        return {} if given is None else given
+
+    @model_validator(mode="after")
+    def _constraints_have_effects(self) -> Self:
+        if self.constraints and (self.constant is not None or not self.improvements):
+            raise ValueError(
+                "constraints need learned effects, and a model with `constant` or improvements=0 has none. "
+                "Train afresh, without those."
+            )
+        return self
+
+
+def cost_key(task: Task, name: str) -> str:
+    """Where a model stores the cost that a constraint names: `metric_N`, or `action_N` for a share."""
+    if name in task.metrics:
+        return f"metric_{task.metrics.index(name)}"
+    shares = [SHARE + action for action in task.actions.names]
+    if name in shares:
+        return f"action_{shares.index(name)}"
+    if name.startswith(SHARE) and not shares:
+        raise UsageError(
+            f'a constraint limits "{name}", but candidates have no names. Log a metric that is 1 for them.'
+        )
+    known = shares if name.startswith(SHARE) or name in task.actions.names else task.metrics
+    hint = (
+        did_you_mean(SHARE * (name in task.actions.names) + name, known) if known else "Log it as a metric."
+    )
+    raise UsageError(f'a constraint limits "{name}", which the dataset lacks. {hint}')
 
 
 class EffectTables(Tables):
@@ -57,9 +105,54 @@ class EffectTables(Tables):
         return size * (effects + masked(logits, allowed).softmax(-1)[..., None] * self.lean), logits
 
 
+class MetricCost(EffectTables):
+    """The effects on a metric, in its own unit."""
+
+    def __init__(self, actions: int) -> None:
+        super().__init__(actions)
+        self.price = table()
+
+
+class ShareCost(nn.Module):
+    """1 for one discrete action, in the form of effects."""
+
+    def __init__(self, actions: int, action: int) -> None:
+        super().__init__()
+        self.price = table()
+        self.counts = nn.Buffer(torch.eye(actions)[action, :, None].repeat(1, FOLDS), persistent=False)
+
+    def forward(self, state: Tensor, *_: Tensor | None) -> tuple[Tensor, None]:
+        return self.counts.expand(state.shape[0], -1, -1), None
+
+
+class PricedTables(EffectTables):
+    """The effects on the reward, and each cost that was ever constrained, priced in scaled rewards."""
+
+    def __init__(self, actions: int) -> None:
+        super().__init__(actions)
+        self._actions, self.costs = actions, nn.ModuleDict()
+        self.register_load_state_dict_pre_hook(PricedTables._take_costs)  # type: ignore[no-untyped-call]
+
+    def cost(self, key: str) -> MetricCost | ShareCost:
+        """That of a `cost_key`, which is added if it is new."""
+        if key not in self.costs:
+            kind, _, place = key.partition("_")
+            actions = self._actions
+            self.costs[key] = ShareCost(actions, int(place)) if kind == "action" else MetricCost(actions)
+        found = self.costs[key]
+        assert isinstance(found, MetricCost | ShareCost)
+        return found
+
+    def _take_costs(self, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+        for name in state:
+            if name.startswith(own := f"{prefix}costs."):
+                self.cost(name.removeprefix(own).partition(".")[0])
+
+
 class EffectTrees(Algorithm[TreeSettings]):
     """Policy improvement on effects that boosted trees learn, with `cautious_scores` as the policy.
 
+    Under `constraints`, the effects are those on the reward less each cost's, times its price.
     It takes no gradient step, and does not read id lists.
     """
 
@@ -77,7 +170,8 @@ class EffectTrees(Algorithm[TreeSettings]):
             )
         if settings.cpe_heads:
             raise UsageError(f"cpe_heads are networks, and {settings.algorithm} trains none. Leave that out.")
-        self.tables = EffectTables(len(task.actions.names))
+        self.tables = PricedTables(len(task.actions.names))
+        self.cost_keys = {name: cost_key(task, name) for name in settings.constraints}
         fill = [0.0 - each.offset if each.missing_as_zero else math.nan for each in task.dense_features]
         self.fill = nn.Buffer(torch.tensor(fill), persistent=False)
 
@@ -102,5 +196,7 @@ class EffectTrees(Algorithm[TreeSettings]):
 
     def _scores(self, state: Tensor, allowed: Tensor | None, candidates: Tensor | None) -> Tensor:
         candidates = None if candidates is None else candidates.nan_to_num(0.0, 0.0, 0.0)  # As in training.
-        effects, logits = self.tables(self.filled(state), allowed, candidates)
+        effects, logits = self.tables(state := self.filled(state), allowed, candidates)
+        for cost in map(self.tables.cost, self.cost_keys.values()):
+            effects = effects - cost.price * cost(state, allowed, candidates)[0]
         return cautious_scores(effects, logits, allowed, self.tables.rarest, self.settings.caution)

@@ -39,6 +39,8 @@ def sole_default(dataset: DatasetManifest, given: Mapping[str, Any]) -> tuple[st
         return "slateq", "It is the default for slates that have a future and each position's reward."
     if kind not in ("discrete", "parametric"):
         return default_algorithm(given, kind), f"It is the default for {kind} actions."
+    if given.get("constraints"):
+        return "effect_trees", "It is the algorithm that keeps constraints."
     if (place := given.get("warm_start")) and isinstance(place, str):
         earlier = read_manifest(place, ModelManifest).algorithm
         if is_boosted(earlier):

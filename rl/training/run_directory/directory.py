@@ -13,6 +13,7 @@ from timeloom.pipeline.storage.artifacts import check_output, confirm_claim, dra
 from timeloom.pipeline.storage.location import Location, PathLike, without_draft_suffix
 from timeloom.pipeline.storage.overlap import ByManifest, below
 from timeloom.pipeline.storage.ownership import check_free
+from timeloom.rl.models.budget import Budget
 from timeloom.rl.models.files import ModelManifest, publish_model
 from timeloom.rl.training.distributed import DistributedContext
 from timeloom.rl.training.run_directory.checkpoints import (
@@ -167,7 +168,9 @@ class RunDirectory:
         for step, statistics in enumerate(curves, 1):
             self._report(self._metrics.record(step, statistics))
 
-    def publish(self, evaluate_at_end: Callable[[], dict[str, float]]) -> dict[str, Any]:
+    def publish(
+        self, evaluate_at_end: Callable[[], dict[str, float]], budget: Budget | None
+    ) -> dict[str, Any]:
         learner, source = self._learner, self._source
         with drafting(self._output, ModelManifest, overwrite=True) as draft:
             write_checkpoint(draft.folder, learner, source.id, self._metrics.entries)
@@ -177,13 +180,14 @@ class RunDirectory:
             self._metrics.save(draft.folder)
             kept = learner.finish()
             dataset_id = source.id if isinstance(source, DatasetSource) else None
-            manifest = publish_model(draft, learner.model, steps=kept, dataset_id=dataset_id)
+            manifest = publish_model(draft, learner.model, steps=kept, dataset_id=dataset_id, budget=budget)
         _clear(self._folder)
         return {
             "kept_step": kept,
             "algorithm": manifest.algorithm,
             "model_id": manifest.model_id,
             "metrics": self._metrics.latest(),
+            **(budget or Budget(constraints=[], frontier=[])).model_dump(mode="json"),
         }
 
     def _report(self, entry: dict[str, float]) -> None:

@@ -18,7 +18,7 @@ from timeloom.rl.algorithms.candidates import same_action
 from timeloom.rl.algorithms.effects.caution import FOLDS
 from timeloom.rl.algorithms.effects.trees import EffectTrees
 from timeloom.rl.batch import Batch
-from timeloom.rl.boosting.bins import Bins, Ints
+from timeloom.rl.boosting.bins import Bins, Bools, Floats, Ints
 from timeloom.rl.boosting.choices import Choices
 from timeloom.rl.boosting.steps import Steps
 from timeloom.rl.loading.bridge import read_row_groups
@@ -28,12 +28,26 @@ from timeloom.rl.settings import TrainSettings
 from timeloom.rl.task import Task
 from timeloom.rl.training.sources.offline import hashed
 
-_PLACE = ("mdp_id", "unit", "sequence_number_ordinal")
+_IDS = ("mdp_id", "unit")
+_PLACE = ("sequence_number_ordinal", "sequence_number", "terminal", "truncated")
 _BYTES_PER_VALUE, _BYTES_PER_CHOICE, _BYTES_PER_ROW = 12, 160, 1200
 """Roughly what a stored number, and the fits for one choice and for one row, hold in memory."""
 _ORDERED_CODES = 10
 """An enum of numbers with at most this many values is as likely a count as a code, so it keeps its order."""
 _FEWEST_UNITS, _BLOCKS = 20, 40
+
+
+class RawRows(NamedTuple):
+    """The rows of `Steps` as they were logged."""
+
+    state: Tensor
+    candidates: Tensor | None
+    outcomes: Floats
+    """[rows, outcomes] The reward, then each metric."""
+    episode: Ints
+    sequence_number: Ints
+    terminal: Bools
+    truncated: Bools
 
 
 class WholeLog(NamedTuple):
@@ -42,13 +56,16 @@ class WholeLog(NamedTuple):
     reward_unit: float
     state_bins: Bins
     candidate_bins: Bins | None
+    raw: RawRows | None
+    """Only kept for `constraints`."""
 
 
 def read_whole_log(dataset: Dataset, algorithm: EffectTrees) -> WholeLog:
     task, settings = algorithm.task, algorithm.settings
     batch, place = _read(dataset, algorithm)
     order = np.lexsort((place[2], place[0]))
-    batch, (episode, unit, ordinal, has_target) = batch[torch.from_numpy(order)], place[:, order]
+    batch = batch[torch.from_numpy(order)]
+    episode, unit, ordinal, number, terminal, truncated, has_target = place[:, order]
     discount = batch.discount.double().numpy()
     continues = np.append((episode[1:] == episode[:-1]) & (np.diff(ordinal) == 1), False) & (discount > 0)
     if batch.candidates is None:
@@ -82,7 +99,12 @@ def read_whole_log(dataset: Dataset, algorithm: EffectTrees) -> WholeLog:
         unit=unit,
         fold=np.random.default_rng(settings.seed).permutation(unit.max() + 1)[unit] % FOLDS,
     )
-    return WholeLog(steps, reward_unit, state_bins, candidate_bins)
+    raw = None
+    if settings.constraints:
+        outcomes = torch.column_stack([batch.reward] + ([] if batch.metrics is None else [batch.metrics]))
+        places = np.unique(episode, return_inverse=True)[1], number, terminal > 0, truncated > 0
+        raw = RawRows(batch.state, offered, outcomes.double().numpy(), *places)
+    return WholeLog(steps, reward_unit, state_bins, candidate_bins, raw)
 
 
 def share_in_memory(dataset: Dataset, task: Task, settings: TrainSettings) -> float:
@@ -105,21 +127,21 @@ def _decoder(dataset: Dataset, task: Task, settings: TrainSettings) -> Decoder:
 
 
 def _read(dataset: Dataset, algorithm: EffectTrees) -> tuple[Batch, Ints]:
-    """The rows that fit in memory; and their episodes, units, ordinals and `has_target`, as [4, rows]."""
+    """The rows that fit in memory; and their `_IDS`, `_PLACE` and `has_target`, as [7, rows]."""
     task, settings, files = algorithm.task, algorithm.settings, ParquetFiles(dataset, "train")
     decoder, share = _decoder(dataset, task, settings), share_in_memory(dataset, task, settings)
 
     def decode(table: pa.Table, _: int) -> tuple[Batch, Ints] | None:
-        episode, unit = (hashed(table, name, settings.seed) for name in ("mdp_id", "unit"))
+        episode, unit = (hashed(table, name, settings.seed) for name in _IDS)
         kept = episode / 2.0**64 < share
         if not kept.any():
             return None
         table = table if kept.all() else table.filter(kept)
         ids = [each[kept].view(np.int64) for each in (episode, unit)]
-        place = np.stack([*ids, vector(table, _PLACE[2]), decoder.has_target(table).numpy()])
+        place = np.stack([*ids, *(vector(table, name) for name in _PLACE), decoder.has_target(table).numpy()])
         return dataclasses.replace(decoder.decode(table), next_candidates=None, next_allowed=None), place
 
-    columns = [*decoder.columns, *_PLACE]
+    columns = list(dict.fromkeys([*decoder.columns, *_IDS, *_PLACE]))
     with closing(read_row_groups(files, columns, decode, threads=settings.reader_threads)) as groups:
         parts = [group for group in groups if group is not None]
     if not parts:
