@@ -9,7 +9,7 @@ from pyspark.sql import DataFrame, SparkSession
 from timeloom.jobs.runs.cache import Result
 from timeloom.pipeline.storage.location import PathLike
 
-__all__ = ["predict", "redistribute", "run", "study", "train_on_spark"]
+__all__ = ["predict", "redistribute", "run", "study", "train_on_spark", "tune"]
 
 class _CollectStage(TypedDict, total=False):
     seed: int
@@ -289,6 +289,9 @@ class _TrainSettings(TypedDict, total=False):
     units: int
     improvements: int
     constant: str | None
+    constraints: Any
+    constraint_margin: float
+    frontier_points: int
     expectile: float
     inverse_temperature: float
     window: int | None
@@ -513,6 +516,7 @@ def run(
     timeline: _TimelineSettings | None = ...,
     prepare: _PrepareSettings = ...,
     train: _TrainSettings = ...,
+    tune: Mapping[str, Any] | None = ...,
     evaluate: _EvaluateStage = ...,
     rollout: _RolloutStage | None = ...,
     publish: _PublishSettings | None = ...,
@@ -654,6 +658,9 @@ def train_on_spark(
     units: int = ...,
     improvements: int = ...,
     constant: str | None = ...,
+    constraints: Any = ...,
+    constraint_margin: float = ...,
+    frontier_points: int = ...,
     expectile: float = ...,
     inverse_temperature: float = ...,
     window: int | None = ...,
@@ -698,4 +705,141 @@ def train_on_spark(
     """Train data-parallel in `spark_tasks` processes, which Spark starts with TorchDistributor.
 
     The result is that of `rl.train` under torchrun.
+    """
+
+def tune(
+    data: PathLike,
+    output: PathLike,
+    *,
+    spark: SparkSession | None = None,
+    overwrite: bool = False,
+    resume: bool = False,
+    trials: int = ...,
+    space: Any = ...,
+    prune: bool = ...,
+    workers: int | None = ...,
+    master: str | None = ...,
+    conf: Mapping[str, Any] = ...,
+    algorithm: str = ...,
+    steps: int = ...,
+    batch_size: int = ...,
+    accumulate: int = ...,
+    learning_rate: float = ...,
+    gradient_clip: float | None = ...,
+    gamma: float = ...,
+    time_unit: float | None = ...,
+    use_multi_steps: bool = ...,
+    target_rate: float = ...,
+    average_steps: int = ...,
+    reward_scale: float | None = ...,
+    reward_boost: Mapping[str, float] = ...,
+    cpe_heads: bool = ...,
+    metrics_to_score: Sequence[str] = ...,
+    network: _NetworkSettings = ...,
+    optimizer: _OptimizerSettings = ...,
+    optimizers: Mapping[str, _OptimizerSettings] = ...,
+    policy: _PolicySettings = ...,
+    seed: int = ...,
+    warm_start: str | None = ...,
+    device: str = ...,
+    cuda_graphs: bool = ...,
+    bf16: bool = ...,
+    threads: int | None = ...,
+    reader_threads: int = ...,
+    memory_mb: int = ...,
+    log_every: int = ...,
+    checkpoint_every: int = ...,
+    cpe: bool = ...,
+    cpe_every: int | None = ...,
+    keep: Literal["last", "best"] = ...,
+    maxq: bool = ...,
+    double: bool = ...,
+    bound_values: bool = ...,
+    loss: Literal["mse", "huber"]
+    | Literal["mse", "huber", "bce"]
+    | Literal["mse", "smooth_l1", "l1", "bce"] = ...,
+    logged_share: float = ...,
+    weight_decay: float = ...,
+    drop_threshold: float = ...,
+    atoms: int = ...,
+    q_min: float | None = ...,
+    q_max: float | None = ...,
+    preset: Literal["default", "paper"] = ...,
+    cql_weight: float = ...,
+    narrow_weight: float = ...,
+    reward_network: bool = ...,
+    twin_critics: bool = ...,
+    entropy_temperature: float = ...,
+    learn_temperature: bool = ...,
+    target_entropy: float | None = ...,
+    value_network: bool = ...,
+    uniform_prior: bool = ...,
+    backprop_log_density: bool = ...,
+    embedding_weight: float | None = ...,
+    embedding_mean: Sequence[float] = ...,
+    embedding_variance: Sequence[float] = ...,
+    embedding_on_mean: bool = ...,
+    cql_samples: int = ...,
+    beta: float = ...,
+    max_weight: float = ...,
+    indicator_threshold: float | None = ...,
+    target_actor: bool = ...,
+    policy_delay: int = ...,
+    entropy_weight: float = ...,
+    ratio_limit: float = ...,
+    target_noise: float = ...,
+    noise_clip: float = ...,
+    caution: float = ...,
+    units: int = ...,
+    improvements: int = ...,
+    constant: str | None = ...,
+    constraints: Any = ...,
+    constraint_margin: float = ...,
+    frontier_points: int = ...,
+    expectile: float = ...,
+    inverse_temperature: float = ...,
+    window: int | None = ...,
+    hidden_size: int = ...,
+    layers: int = ...,
+    gaussians: int = ...,
+    next_state_weight: float = ...,
+    terminal_weight: float = ...,
+    reward_weight: float = ...,
+    last_step_only: bool = ...,
+    reward_clip: float | None = ...,
+    normalize: bool = ...,
+    subtract_mean: bool = ...,
+    floor_at_zero: bool = ...,
+    td_advantage: bool = ...,
+    clip: float = ...,
+    ignore_above: float | None = ...,
+    inverse_propensity: bool = ...,
+    objective: Literal[
+        "off_policy", "on_policy", "simulation", "teacher_forcing", "pairwise_attention"
+    ] = ...,
+    decoder: Literal["autoregressive", "frechet_sort", "encoder_score"] = ...,
+    width: int = ...,
+    heads: int = ...,
+    feed_forward: int = ...,
+    baseline: bool = ...,
+    baseline_warmup: int = ...,
+    clamp: Literal["none", "universal", "aggressive"] = ...,
+    clamp_max: float = ...,
+    reward_function: str | None = ...,
+    reward_models: Mapping[str, _RewardTerm] = ...,
+    reward_clamp: Sequence[float] | None = ...,
+    distance_penalty: float = ...,
+    single_selection: bool | None = ...,
+    no_click_value: float | None = ...,
+    search: Literal["fractional", "top_k"] = ...,
+    next_slate_norm: Literal["current", "next"] = ...,
+    scorer: _ScorerSettings = ...,
+    partial_episodes: Literal["drop", "keep"] = ...,
+    q_weight: float = ...,
+) -> dict[str, Any]:
+    """Search algorithms and settings on the select split, and save the winner as `train` would.
+
+    See `TuneSettings`; other settings are those of `train`, for every trial. The result is the winner's from
+    `train`, with `trials` and `best`. The same call goes on with a search that was stopped, and `resume` also
+    with a finished one, up to more `trials`. With `spark` or a `master`, trials are Spark tasks.
     """

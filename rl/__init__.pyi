@@ -11,6 +11,7 @@ from timeloom.rl.models.reward_model import RewardModel
 from timeloom.rl.models.world_model import WorldModel
 from timeloom.rl.serving.gate import RefusedError
 from timeloom.rl.serving.predictor import Decision, Predictor
+from timeloom.rl.training.budgets.budget import UnmetConstraintsError
 from timeloom.rl.training.run_directory.directory import OnMetrics
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "Predictor",
     "RefusedError",
     "RewardModel",
+    "UnmetConstraintsError",
     "WorldModel",
     "evaluate",
     "evaluate_scores",
@@ -278,6 +280,9 @@ def train(
     units: int = ...,
     improvements: int = ...,
     constant: str | None = ...,
+    constraints: Any = ...,
+    constraint_margin: float = ...,
+    frontier_points: int = ...,
     expectile: float = ...,
     inverse_temperature: float = ...,
     window: int | None = ...,
@@ -322,6 +327,8 @@ def train(
     """Learn a policy from a dataset, and save it as a model. See `TrainSettings` and each algorithm's own.
 
     Without an `algorithm` it compares a few candidates, and the result's `choice` says what won and why.
+    With `constraints`, its `constraints` and `frontier` say what they cost, and limits that cannot be met
+    raise `UnmetConstraintsError`.
     `on_metrics` receives the step, the losses and other statistics every `log_every` steps. Under torchrun
     every process must call this, with the same arguments: the first one writes, and all get the result.
     """
@@ -407,6 +414,9 @@ def train_online(
     units: int = ...,
     improvements: int = ...,
     constant: str | None = ...,
+    constraints: Any = ...,
+    constraint_margin: float = ...,
+    frontier_points: int = ...,
     expectile: float = ...,
     inverse_temperature: float = ...,
     window: int | None = ...,

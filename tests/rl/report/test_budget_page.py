@@ -26,7 +26,8 @@ BUDGET = Budget(
     ],
     frontier=[{"metric": NAME, "logged": {"cost": 5, "value": 6}, "points": POINTS}],
 )
-PAGE = '{% extends "page.html.jinja" %}{% block main %}{% include "budget.html.jinja" %}{% endblock %}'
+PAGE = """{% extends "page.html.jinja" %}{% block title %}Budget{% endblock %}
+{% block main %}{% include "budget.html.jinja" %}{% endblock %}"""
 
 
 @pytest.mark.parametrize(("width", "judged"), [(1200, "trained"), (360, "exploring more")])
