@@ -11,7 +11,7 @@ from timeloom.rl.cpe.data.encoding import has_true_probabilities
 from timeloom.rl.cpe.data.transitions import StateBatch
 from timeloom.rl.cpe.explanation.tree import TrainingEpisodes
 from timeloom.rl.cpe.policies.target import TargetPolicy
-from timeloom.rl.cpe.scoring.marginal_scorer import _whole_episodes as whole_episodes
+from timeloom.rl.cpe.scoring.marginal_scorer import whole_episodes
 from timeloom.rl.cpe.scoring.policy_scores import ScoredPolicy
 
 _MOST_ROWS, _MOST_SLATES, _MOST_CELLS = 200_000, 4000, 4_000_000

@@ -70,7 +70,7 @@ class MarginalScorer:
     ) -> None:
         """`probabilities` are the logger's, of each training row's action."""
         self._kind, self._raw, self._train = kind, raw, train
-        self._rows, episodes = _whole_episodes(train, discounting)
+        self._rows, episodes = whole_episodes(train, discounting)
         self.logged, self.probabilities = train.now.logged.numpy()[self._rows], probabilities[self._rows]
         count = len(kind.actions.names)
         frequent = np.argsort(-np.bincount(self.logged, minlength=count), kind="stable")
@@ -123,7 +123,7 @@ class MarginalScorer:
         return Choices(encoded.state.numpy(), dense, elapsed, vectors, encoded.logged.numpy(), policy.numpy())
 
 
-def _whole_episodes(train: Transitions, discounting: Discounting) -> tuple[Ints, Episodes]:
+def whole_episodes(train: Transitions, discounting: Discounting) -> tuple[Ints, Episodes]:
     """The rows before the horizon, in the order of their episodes. One that lacks a row stops there."""
     elapsed = train.elapsed.numpy()
     successor = torch.full((len(elapsed),), -1) if train.successor is None else train.successor
