@@ -65,25 +65,32 @@ def pendulum(log: str, rows: int, seed: int) -> Case:
     return Case(name := f"pendulum-{log}-{rows}-{seed}", "control", dataset, value)
 
 
-def world(family: str, seed: int, rows: int = 100_000) -> Case:
+def world(family: str, seed: int, rows: int) -> Case:
     log = Log(family, seed, rows)
 
     def value(model: Path, data: Path) -> float:
         own, horizon = log.world(), default_horizon(Dataset.open(data), "eval", None).length
         return truth(own, model_policy(own, model), GAMMA, horizon, rows=_TRUTH_ROWS).value
 
-    return Case(log.name, "world", lambda work: Bench(log, work).dataset(), value)
+    return Case(
+        f"{family}-{rows}-{seed}", "world", lambda work: Bench(log, work / str(rows)).dataset(), value
+    )
 
 
 CASES = [
     *(pendulum(*log, seed) for seed in (0, 2, 4) for log in (("narrow", 20_000), ("random", 2_000))),
-    *(world(family, seed) for seed in (2, 4) for family in ("fatigue", "habit", "no_effect", "coupons")),
+    *(
+        world(family, seed, rows)
+        for seed, rows in ((2, 30_000), (4, 100_000))
+        for family in ("fatigue", "habit", "no_effect", "coupons")
+    ),
 ]
 
 
-def run(case: Case, work: Path, trials: int) -> dict:
+def run(case: Case, work: Path, trials: int, steps: int | None) -> dict:
     """Every complete trial's model is kept, so that the scores can be held against the truth."""
-    data, folder, add = case.dataset(work), work / f"{case.name}-{trials}", TrialStore.add
+    data, folder, add = case.dataset(work), work / f"{case.name}-{trials}-{steps}", TrialStore.add
+    budget = {"steps": steps} if steps else {}
 
     def keep(store: TrialStore, trial: Trial, model: bytes) -> None:
         if model:
@@ -93,7 +100,7 @@ def run(case: Case, work: Path, trials: int) -> dict:
     def search() -> dict:
         started = time.process_time()
         with patch.object(TrialStore, "add", keep):
-            result = tune(data, folder / "model", trials=trials, workers=1, overwrite=True)
+            result = tune(data, folder / "model", trials=trials, workers=1, overwrite=True, **budget)
         return result | {"cpu_seconds": None if result["resumed_trials"] else time.process_time() - started}
 
     result = remembered(folder / "search.json", search)
@@ -121,12 +128,13 @@ def main() -> int:
     parser.add_argument("--work", type=Path, help="keep finished work here, and reuse it")
     parser.add_argument("--match", default="", help="only the logs whose name has this pattern")
     parser.add_argument("--trials", type=int, default=20)
+    parser.add_argument("--steps", type=int, help="updates for every network, the default's too")
     parser.add_argument("--json", action="store_true")
     flags = parser.parse_args()
     if not (cases := [case for case in CASES if re.search(flags.match, case.name)]):
         parser.error(f'no log has "{flags.match}" in its name')
     with tempfile.TemporaryDirectory() as scratch:
-        results = [run(case, flags.work or Path(scratch), flags.trials) for case in cases]
+        results = [run(case, flags.work or Path(scratch), flags.trials, flags.steps) for case in cases]
     gains = {
         kind: statistics.mean((x["tuned"] - x["default"]) / abs(x["default"]) for x in own)
         for kind in ("control", "world")

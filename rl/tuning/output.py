@@ -9,7 +9,7 @@ from timeloom.pipeline.storage.location import Location
 from timeloom.pipeline.storage.ownership import check_free, published_files, unfinished_files, visible_files
 from timeloom.rl.models.files import ModelManifest
 from timeloom.rl.training.run_directory.checkpoints import RUN_DIRECTORY
-from timeloom.rl.training.run_directory.directory import _clear
+from timeloom.rl.training.run_directory.directory import clear_run_directory
 from timeloom.rl.tuning.archives import pack, stage
 from timeloom.rl.tuning.html import tuning_page
 from timeloom.rl.tuning.records import DEFAULT, Findings
@@ -51,7 +51,7 @@ def publish(output: Location, store: TrialStore, findings: Findings) -> None:
         (draft.folder / FINDINGS).write(findings.model_dump_json(indent=1).encode())
         (draft.folder / PAGE).write(tuning_page(findings))
         draft.publish(manifest)
-    _clear(output / RUN_DIRECTORY)  # What an unfinished `train` left would be resumed in place of this model.
+    clear_run_directory(output / RUN_DIRECTORY)  # Or `train --resume` would go on with an older checkpoint.
     store.clear()
 
 

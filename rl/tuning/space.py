@@ -12,9 +12,11 @@ from pydantic import model_validator
 from timeloom.pipeline.errors import UsageError
 from timeloom.pipeline.formats.dataset import DatasetManifest
 from timeloom.pipeline.formats.schema import ActionKind
+from timeloom.pipeline.redaction import redact_settings
 from timeloom.pipeline.settings import Settings, merged, parse_settings
 from timeloom.rl.algorithms.registry import action_kinds, is_policy, resolve_settings
 from timeloom.rl.settings import TrainSettings
+from timeloom.rl.training.choice.defaults import sole_default
 from timeloom.rl.tuning.default_spaces import default_algorithms, default_ranges
 
 Values = dict[str, Any]
@@ -65,7 +67,10 @@ class Space:
             if ranges is None:
                 ranges = {k: v for k, v in default_ranges(name, dataset).items() if not _has(shared, k)}
             algorithms[name] = _distributions(name, ranges, shared, kind)
-        return cls(algorithms, tuple(own)[1:] if given is None else ())
+        if given is not None:
+            return cls(algorithms)
+        usual = named or (sole_default(dataset, shared) or list(own))[0]
+        return cls(algorithms, tuple(name for name in own if name != usual))
 
     def described(self) -> dict[str, Values]:
         """In the form that a user writes."""
@@ -147,6 +152,8 @@ def _distribution(key: str, given: Any, base: dict[str, Any], kind: ActionKind) 
         raise UsageError(f'"{where}{key}" cannot be searched: {top} {_NOT_SEARCHED[top]}. Leave it out.')
 
     def checked(value: Any) -> Any:
+        if redact_settings(text := json.loads(json.dumps(nested({key: value})))) != text:
+            raise UsageError(f'"{where}{key}" holds a credential, which the trials would store. Use --set.')
         try:
             settings = resolve_settings(merged(base, nested({key: value})), kind, where=where)
         except UsageError as error:

@@ -103,7 +103,7 @@ def _own_files(folder: Location) -> list[str]:
     return [name for name in sizes if name not in _OWN_FILES or (name == CURVES and not sizes[name])]
 
 
-def _clear(folder: Location) -> None:
+def clear_run_directory(folder: Location) -> None:
     for name in _own_files(folder):
         (folder / name).remove()
     (folder / EVENTS).parent.remove_if_empty()
@@ -139,7 +139,7 @@ class RunDirectory:
         self._output, self._folder = output, output / RUN_DIRECTORY
         self._learner, self._source, self._on_metrics = learner, source, on_metrics
         if resumed is None:
-            _clear(self._folder)
+            clear_run_directory(self._folder)
         try:
             self._metrics = MetricsLogger(self._folder, list(resumed.entries) if resumed else [])
         except BaseException:
@@ -152,7 +152,7 @@ class RunDirectory:
     def __exit__(self, *_: object) -> None:
         if not (self._folder / CHECKPOINT).exists():
             confirm_claim()
-            _clear(self._folder)
+            clear_run_directory(self._folder)
 
     def record(self, statistics: dict[str, float]) -> None:
         self._report(self._metrics.record(self._learner.step, statistics))
@@ -181,7 +181,7 @@ class RunDirectory:
             kept = learner.finish()
             dataset_id = source.id if isinstance(source, DatasetSource) else None
             manifest = publish_model(draft, learner.model, steps=kept, dataset_id=dataset_id, budget=budget)
-        _clear(self._folder)
+        clear_run_directory(self._folder)
         return {
             "kept_step": kept,
             "algorithm": manifest.algorithm,

@@ -31,6 +31,11 @@ def test_the_default_space_leaves_given_settings_alone(discrete):
     assert list(Space.of(None, {"algorithm": "qrdqn"}, discrete).algorithms) == ["qrdqn"]
 
 
+def test_no_trial_repeats_the_default(discrete):
+    assert Space.of(None, {}, discrete).at_defaults == ("effect_net", "cql", "bcq")
+    assert Space.of(None, {"steps": 9}, discrete).at_defaults == ("effect_trees", "effect_net", "bcq")
+
+
 def test_a_large_log_gets_eight_epochs(discrete):
     size = discrete.splits["train"].model_copy(update={"rows": 1_280_000})
     large = discrete.model_copy(update={"splits": discrete.splits | {"train": size}})
@@ -65,6 +70,7 @@ def test_a_range_has_the_type_of_its_setting(discrete):
         ({"cql": {"cql_weight": {"low": 2, "high": 1}}}, "low must be less than high"),
         ({"cql": {"cql_weight": {"low": 0, "high": 1, "log": True}}}, "must lie above 0"),
         ({"cql": {"cql_weight": {"low": 0}}}, '"space.cql.cql_weight.high" is required'),
+        ({"cql": {"network.module": "s3://me:secret@bucket/x"}}, "holds a credential"),
         ({"cql": {"loss": []}}, "has no choices"),
         ({"cql": {"gamma": [0.5, 0.9]}}, "cannot be searched"),
     ],
