@@ -74,9 +74,7 @@ def _searched(
             logged=reading.logged.value,
             margin=limit.margin(reading),
             price=point.multipliers[place],
-            provable=replace(limit, margin_factor=1, proves=True).excess(reading) <= 0
-            if reading.reported
-            else None,
+            provable=limit.is_provable(reading),
             nearest=(provable | nearest).get(place),
         )
         for place, (limit, reading) in enumerate(zip(limits, point.readings, strict=True))
@@ -106,13 +104,12 @@ def _warn(kept: list[KeptLimit], chosen: Point) -> None:
     for each in kept:
         if each.nearest is not None:
             log.warning(
-                "The policy keeps constraints.%s.%s, but the eval split is too small to prove that: as a "
+                "The policy keeps constraints.%s.%s, but no report on the eval split can prove that: as a "
                 "guardrail it may fail. The nearest limit that can be proved is %s.",
                 *(each.metric, each.rule, _shown(each.nearest)),
             )
-    for metric, doubt in {
-        a.metric: (b.reported or b).doubt for a, b in zip(kept, chosen.readings, strict=True)
-    }.items():
+    doubts = {a.metric: (b.reported or b).doubt for a, b in zip(kept, chosen.readings, strict=True)}
+    for metric, doubt in doubts.items():
         if doubt:
             log.warning("The estimate of %s is uncertain, and a guardrail on it may fail: %s", metric, doubt)
 

@@ -67,6 +67,10 @@ class Limit:
             return self._worst(reading) - allowed_change(self.limit, *self._baseline(reading))
         return self._worst(reading) - (self.limit if self._is_change else self.side * self.limit)
 
+    def is_provable(self, reading: Reading) -> bool | None:
+        """Whether it would pass as a guardrail. None if no report can judge it."""
+        return replace(self, margin_factor=1, proves=True).excess(reading) <= 0 if reading.reported else None
+
     def nearest(self, reading: Reading, slack: float) -> float | str:
         """The tightest such limit that the reading meets with `slack` to spare, to three digits."""
         worst = self._worst(reading) + slack

@@ -29,7 +29,7 @@ def reused_effects(dataset: Dataset, given: Mapping[str, Any]) -> tuple[dict[str
     own = resolve_settings({**given, "algorithm": given.get("algorithm") or "effect_trees"}, kind)
     if not is_boosted(earlier.algorithm):
         return dict(given), None
-    rest = {key: value for key, value in given.items() if key != "warm_start"}
+    rest = {key: value for key, value in given.items() if key not in ("warm_start", "keep")}
     config = {key: value for key, value in earlier.config.items() if key not in OF_PRICES}
     before, fixed = resolve_settings(config, earlier.actions.kind), rest.keys() - RESUMABLE - OF_PRICES
     if earlier.dataset_id != dataset.manifest.dataset_id:

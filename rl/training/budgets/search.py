@@ -58,9 +58,8 @@ class Search:
             is_clear = np.abs(moved * self._units) > last.slack
             secant = (change / np.where(is_clear, moved * self._units, 1)).clip(*_SLOPES) * self._units
             slopes = np.where(is_clear, secant, slopes)
-        if not any(
-            each.is_within for each in tried
-        ):  # Margins vary, so the highest price need not be safest.
+        if not any(each.is_within for each in tried):
+            # Margins vary, so the highest price need not be the safest.
             start = min(tried, key=_shortfall)
             unmet = int(np.argmax(start.excess > 0))
             tried += map(self._try, self.sweep(start.multipliers, unmet, _SWEPT))

@@ -9,6 +9,7 @@ import torch
 from timeloom.jobs.cli.main import execute
 from timeloom.pipeline import UsageError
 from timeloom.rl import Predictor, UnmetConstraintsError, evaluate, export, load_policy, train
+from timeloom.rl.algorithms.registry import check_settings
 from timeloom.rl.models.files import load_model
 from timeloom.rl.models.runtime import open_session
 from timeloom.rl.serving.settings import ONNX
@@ -216,6 +217,12 @@ def test_trees_of_other_data_are_fitted_afresh(make_dataset, trained, tmp_path, 
     result = train(data, tmp_path, warm_start=trained[0], constraints=at_most(50))
     assert "learned from another dataset" in caplog.text
     assert (result["metrics"]["rows"], result["constraints"][0]["met"]) == (12, True)
+
+
+def test_a_run_config_takes_them_for_trees_only():
+    check_settings({"constraints": at_most(1)}, "train.")
+    with pytest.raises(UsageError, match="train: dqn takes no constraints"):
+        check_settings({"constraints": at_most(1), "algorithm": "dqn"}, "train.")
 
 
 @pytest.mark.parametrize(
