@@ -152,7 +152,8 @@ def added_lines():
 
 
 @pytest.fixture
-def given_walkthrough(spark):
+def given_walkthrough(spark, run_page, monkeypatch):
+    monkeypatch.setattr(rl, "train", rl.train.func)  # The page is about the default, which `steps` turns off.
     Path("data").symlink_to(ROOT / "data")
     yield
     spark.sql("DROP TABLE IF EXISTS default.notifications")
