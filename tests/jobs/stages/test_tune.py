@@ -188,6 +188,11 @@ def test_an_interrupted_search_goes_on_in_an_object_store(tuned, data, monkeypat
     store.rm("tuning", recursive=True)
 
 
+def test_two_processes_give_the_same_search(tuned, data, tmp_path):
+    result = tune(data, tmp_path, space=SPACE, workers=2, **WEAK)
+    assert (outcomes(result), result["model_id"]) == (outcomes(tuned[0]), tuned[0]["model_id"])
+
+
 def test_spark_tasks_give_the_same_search(tuned, data, tmp_path, spark):
     result = tune(data, tmp_path, spark=spark, space=SPACE, workers=1, **WEAK)
     assert (outcomes(result), result["model_id"]) == (outcomes(tuned[0]), tuned[0]["model_id"])
