@@ -28,7 +28,7 @@ def relevant_features(steps: Steps, seed: int, threads: int) -> Ints:
     rows = rows if len(rows) else np.arange(len(steps))
     choices, weight, unit = steps.choices[rows], steps.weight[rows], steps.unit[rows]
     inverse = 1 / np.where(steps.probability > 0, steps.probability, 1)[rows]
-    contrast, is_known = _contrast(choices), steps.probability[rows] > 0
+    contrast, is_known = choice_contrast(choices), steps.probability[rows] > 0
     centred = contrast - weight @ contrast / weight.sum()
     evidence = [association(choices.state, weight[:, None] * centred, unit)]
     ahead = steps.sum_ahead(steps.reward - steps.reward.mean(), _TRACE)
@@ -43,7 +43,7 @@ def relevant_features(steps: Steps, seed: int, threads: int) -> Ints:
     return kept[np.argsort(-np.max(evidence, axis=0)[kept], kind="stable")][:_MOST_FEATURES]
 
 
-def _contrast(choices: Choices) -> Floats:
+def choice_contrast(choices: Choices) -> Floats:
     """[rows, terms] The taken choice's terms, less the mean of the allowed ones'."""
     contrast = choices.is_taken - choices.allowed / choices.allowed.sum(axis=1, keepdims=True)
     if choices.candidates is None:

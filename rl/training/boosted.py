@@ -8,6 +8,7 @@ import torch
 
 from timeloom.pipeline.errors import listing
 from timeloom.pipeline.formats.dataset import Dataset
+from timeloom.pipeline.formats.feature import Feature
 from timeloom.pipeline.progress import log, progress
 from timeloom.rl.algorithms.effects.caution import FOLDS
 from timeloom.rl.algorithms.effects.trees import EffectTables, EffectTrees
@@ -15,12 +16,14 @@ from timeloom.rl.boosting.bins import Bins, Ints
 from timeloom.rl.boosting.forest import Forest
 from timeloom.rl.boosting.improvement import Improved, improvements
 from timeloom.rl.models.model import Model
+from timeloom.rl.networks.trees import BINS
 from timeloom.rl.training.sources.whole_log import WholeLog, read_whole_log
 from timeloom.rl.training.update.learner import Learner
 
 Arrays = dict[str, Any]
 
-_OF_GRADIENTS = ("steps", "batch_size", "learning_rate", "network", "optimizer", "optimizers")
+OF_GRADIENTS = ("steps", "batch_size", "learning_rate", "network", "optimizer", "optimizers")
+_LEAST_PREFERENCE = 0.05
 _NO_FLOOR = float(np.finfo(np.float32).min)
 
 
@@ -36,12 +39,28 @@ class TreeFit:
     is_validated: bool = False
     """Whether held-out units bear its effects out."""
 
+    @property
+    def has_favourite(self) -> bool:
+        """Whether the logger prefers some choices, as that of a randomised test does not."""
+        even = 1 / self.whole.steps.choices.allowed.sum(axis=1)
+        return bool(np.mean(self.favourite.logger.fitted.max(axis=1) - even) > _LEAST_PREFERENCE)
+
+    @property
+    def is_blurred(self) -> bool:
+        """Whether a feature that matters has more categories than the trees tell apart."""
+        features = self.learner.model.task.dense_features
+        return any(has_many_categories(features[column]) for column in self.favourite.columns)
+
     def baseline(self, constant: str | None) -> "TreeFit":
         """The logger's favourite, or that action wherever it is allowed."""
         model = self.learner.model
         own = {"improvements": 0} if constant is None else {"constant": constant}
         learner = Learner(Model(model.task, model.settings.model_copy(update=own)))
         return _stored(learner, self.whole, self.favourite, [self.favourite])
+
+
+def has_many_categories(feature: Feature) -> bool:
+    return len(feature.codes) >= BINS
 
 
 def fit_trees(learner: Learner, dataset: Dataset) -> TreeFit:
@@ -60,7 +79,7 @@ def warn_of_unused(model: Model) -> None:
     if lists := [feature.name for feature in model.task.features if feature.is_list]:
         log.warning("The trees do not read the id lists %s. --algorithm effect_net does.", listing(lists))
     settings, fields = model.settings, type(model.settings).model_fields
-    if idle := [key for key in _OF_GRADIENTS if getattr(settings, key) != fields[key].default]:
+    if idle := [key for key in OF_GRADIENTS if getattr(settings, key) != fields[key].default]:
         log.warning("%s takes no gradient step, so it ignores %s", settings.algorithm, listing(idle))
 
 

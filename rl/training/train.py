@@ -28,7 +28,7 @@ from timeloom.rl.training.boosted import fit_trees, warn_of_unused
 from timeloom.rl.training.budgets.budget import keep_constraints
 from timeloom.rl.training.budgets.reuse import OF_PRICES, reused_effects
 from timeloom.rl.training.choice.contest import Contest, sole_choice
-from timeloom.rl.training.choice.defaults import sole_default
+from timeloom.rl.training.choice.defaults import sole_default, without_trees_to_start_from
 from timeloom.rl.training.distributed import SINGLE_PROCESS, DistributedContext, distributed_context
 from timeloom.rl.training.eval_callback import EvalCallback
 from timeloom.rl.training.fresh_rewards import attach_fresh_rewards
@@ -77,6 +77,7 @@ def train(
         if checkpoint:
             contest = Contest.resumed(dataset, checkpoint[0], settings)
         elif not settings.get("algorithm"):
+            settings = without_trees_to_start_from(settings)
             if sole := sole_default(dataset.manifest, settings):
                 settings["algorithm"], choice = sole[0], sole_choice(*sole)
             else:

@@ -14,7 +14,7 @@ from timeloom.rl.algorithms.registry import resolve_settings
 from timeloom.rl.cpe.selection import SelectionMetric
 from timeloom.rl.models.model import Model
 from timeloom.rl.task import Task
-from timeloom.rl.training.boosted import TreeFit, fit_trees
+from timeloom.rl.training.boosted import TreeFit, fit_trees, has_many_categories
 from timeloom.rl.training.choice.defaults import SHARED
 from timeloom.rl.training.choice.rule import Candidate, choose
 from timeloom.rl.training.run_directory.checkpoints import CheckpointRecord
@@ -30,12 +30,6 @@ _MOST_TREE_ACTIONS = 200
 _SMALLEST_SAMPLE = 0.25
 """If less of the log fits in memory, a network that streams all of it is tried too."""
 _EPOCHS, _MOST_STEPS = 8, 200_000
-_VALIDATED = "has effects that held-out users of the train split bear out"
-_OF_NETWORKS = {
-    "effect_net": "leaves the logger only as far as held-out users of the train split bear out",
-    "cql": "plans furthest ahead, which suits control tasks and sparse rewards",
-}
-"""What speaks for a network where the trees have found nothing. Where they have, they are the safer."""
 
 
 class Contest:
@@ -67,7 +61,8 @@ class Contest:
             return self._with_budget("effect_net")
         if self._noise == "quiet" or (is_compared and task.environment and self._has_future):
             return self._with_budget("cql")
-        if share_in_memory(self._dataset, task, self._trees) < _SMALLEST_SAMPLE:
+        is_large = share_in_memory(self._dataset, task, self._trees) < _SMALLEST_SAMPLE
+        if is_large or (is_compared and any(map(has_many_categories, task.dense_features))):
             return self._with_budget("effect_net")
         return _TREES
 
@@ -95,19 +90,24 @@ class Contest:
             settings = self._trees.model_copy(update={"improvements": 0} if is_control else {})
             fit = fit or fit_trees(Learner(Model(first.model.task, settings)), self._dataset)
             fits = {"the logger's favourite": fit.baseline(None)}
-            if constant := self.metric.best_constant():
-                fits[f'always "{constant}"'] = fit.baseline(constant)
+            constant = self.metric.best_constant()
+            if fixed := None if constant is None else f'always "{constant}"':
+                fits[fixed] = fit.baseline(constant)
         fits |= {} if is_control else {"effect_trees": fit}
         learners = {name: each.learner for name, each in fits.items()}
         learners[first.model.settings.algorithm] = first
-        evidence = {"effect_trees": _VALIDATED} if fit.is_validated else _OF_NETWORKS
+        backed, evidence = _evidence(fit, first.model.settings.algorithm, is_control, fixed)
         candidates = []
         with progress("Scoring the candidates", len(learners)) as advance:
             for name, learner in learners.items():
                 with learner.finished():
-                    candidates.append(Candidate(name, self.metric.select(learner.model), evidence.get(name)))
+                    selected = self.metric.select(learner.model)
+                candidates.append(Candidate(name, selected, evidence if name == backed else None))
                 advance(1)
         winner, why = choose(candidates)
+        if (upper := winner.selected.summary()["upper"]) is not None and upper < -winner.selected.resolution:
+            why += " Even so, it does clearly worse there than the logger."
+            log.warning("No candidate matches the logger, which may act on something that is no feature")
         scored = [{"name": each.name} | each.selected.summary() for each in candidates]
         return fits.get(winner.name), sole_choice(winner.name, why) | {"candidates": scored}
 
@@ -117,6 +117,8 @@ class Contest:
             return "the select split is empty"
         if not resolve_settings(self.shared, self._kind).cpe:
             return "cpe is off"
+        if self._trees.policy.kind == "softmax":
+            return "the baselines have no scores for a softmax"
         if self._trees.reward_boost:
             return "the select split knows no reward_boost"
         return None if self._suits_trees else "trees take neither images nor so many actions"
@@ -134,6 +136,19 @@ class Contest:
         own = resolve_settings({"algorithm": algorithm}, self._kind)
         steps = math.ceil(_EPOCHS * self._dataset.manifest.splits["train"].rows / own.batch_size)
         return {"algorithm": algorithm, "steps": max(own.steps, min(steps, _MOST_STEPS))}
+
+
+def _evidence(fit: TreeFit, first: str, is_control: bool, constant: str | None) -> tuple[str | None, str]:
+    """The candidate, if any, that the train split speaks for, and how. Trees come first, as the safest."""
+    if fit.is_validated and not (fit.is_blurred and first == "effect_net"):
+        return "effect_trees", "has effects that held-out users of the train split bear out"
+    if first == "effect_net":
+        return first, "leaves the logger only as far as held-out users of the train split bear out"
+    if first == "cql" and (is_control or not fit.has_favourite):
+        return first, "plans furthest ahead, which suits control tasks and sparse rewards"
+    if not fit.has_favourite:
+        return constant or "effect_trees", "does best on the train split, whose logger has no favourite"
+    return None, ""
 
 
 def sole_choice(name: str, reason: str) -> Choice:

@@ -7,8 +7,9 @@ from timeloom.pipeline.errors import listing
 from timeloom.pipeline.formats.dataset import DatasetManifest
 from timeloom.pipeline.progress import log
 from timeloom.pipeline.storage.artifacts import read_manifest
-from timeloom.rl.algorithms.registry import default_algorithm, is_boosted, resolve_settings
+from timeloom.rl.algorithms.registry import default_algorithm, is_boosted
 from timeloom.rl.models.files import ModelManifest
+from timeloom.rl.training.boosted import OF_GRADIENTS
 
 SHARED = frozenset(
     {
@@ -27,9 +28,24 @@ SHARED = frozenset(
         "memory_mb",
         "cpe",
         "keep",
+        "log_every",
+        "checkpoint_every",
+        "cpe_every",
     }
 )
 """The settings that say nothing about the kind of model, and so go to every candidate."""
+
+
+def without_trees_to_start_from(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings less a `warm_start` of trees, and less those that only shape the training that follows."""
+    place = given.get("warm_start")
+    if not (place and isinstance(place, str) and is_boosted(read_manifest(place, ModelManifest).algorithm)):
+        return dict(given)
+    ignored = [key for key in ("warm_start", *OF_GRADIENTS) if key in given]
+    log.warning(
+        "The model at warm_start holds trees, which are fitted afresh. Ignoring %s.", listing(ignored)
+    )
+    return {key: value for key, value in given.items() if key not in ignored}
 
 
 def sole_default(dataset: DatasetManifest, given: Mapping[str, Any]) -> tuple[str, str] | None:
@@ -43,11 +59,6 @@ def sole_default(dataset: DatasetManifest, given: Mapping[str, Any]) -> tuple[st
         return "effect_trees", "It is the algorithm that keeps constraints."
     if (place := given.get("warm_start")) and isinstance(place, str):
         earlier = read_manifest(place, ModelManifest).algorithm
-        if is_boosted(earlier):
-            resolve_settings(given, kind)  # A mistake is still named.
-            ignored = listing(sorted(given.keys() - SHARED - {"algorithm"}))
-            log.warning("The model at warm_start holds trees, which are fitted afresh. Ignoring %s.", ignored)
-            return None
         return default_algorithm(given, kind, earlier), "Its networks go on from those of warm_start."
     if own := sorted(key for key in given.keys() - SHARED - {"algorithm"} if given[key] is not None):
         why = f"It takes the settings {listing(own)}. Without them, train compares several candidates."

@@ -20,7 +20,7 @@ def denoised(reward):
 
 
 def test_an_amount_becomes_its_mean_for_the_state_and_the_action():
-    mean = (1 + X) * np.where((ACTION == 2) & (X == 1), 30, 10)
+    mean = (1 + X) * np.where(ACTION == 2, 30, 10)
     found = denoised(BUYS * mean * LUCK)
     assert not found[~BUYS].any()
     np.testing.assert_allclose(found[BUYS], mean[BUYS], rtol=0.2)
@@ -28,8 +28,14 @@ def test_an_amount_becomes_its_mean_for_the_state_and_the_action():
 
 @pytest.mark.parametrize(
     "reward",
-    [1.0 * BUYS, LUCK, BUYS * (LUCK - 1), (np.arange(ROWS) < 100) * LUCK],
-    ids=["clicks", "never zero", "losses", "too few"],
+    [
+        1.0 * BUYS,
+        LUCK,
+        BUYS * (LUCK - 1),
+        (np.arange(ROWS) < 100) * LUCK,
+        BUYS * LUCK * np.where(ACTION == 2, 0.8 + 0.4 * X, 1),
+    ],
+    ids=["clicks", "never zero", "losses", "too few", "an effect that depends on the state"],
 )
 def test_other_rewards_stay(reward):
     assert np.array_equal(denoised(reward), reward)

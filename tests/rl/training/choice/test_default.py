@@ -11,7 +11,9 @@ import pytest
 from timeloom.jobs.cli.main import execute
 from timeloom.pipeline import UsageError
 from timeloom.pipeline.formats.dataset import Actions
+from timeloom.pipeline.formats.feature import Feature
 from timeloom.rl import load_policy, train
+from timeloom.rl.algorithms.effects.network import EffectNet
 from timeloom.rl.algorithms.value.cql import DiscreteCQL
 
 FAVOURITE = "the logger's favourite"
@@ -104,6 +106,37 @@ def test_rare_clicks_under_a_lopsided_logger(make_dataset, tmp_path):
     assert (actions(tmp_path / "m"), "select split is empty" in choice["reason"]) == ([0, 1], True)
 
 
+@pytest.mark.parametrize("better", [0, 1])
+def test_a_close_randomised_test_gives_the_arm_that_led(with_select, tmp_path, better):
+    """It leads by 1.1 standard errors, and the select split shows a draw."""
+    action = np.arange(2_000) % 2
+    log = {"state": np.ones((2_000, 1)), "action": action, "action_probability": np.full(2_000, 0.5)}
+    logs = [log | {"reward": 1.0 * (np.arange(2_000) < 200 + lead * (action == better))} for lead in (30, 0)]
+    train(with_select(*logs), tmp_path / "m")
+    assert actions(tmp_path / "m", [[1.0]]) == [better]
+
+
+def test_a_network_reads_categories_that_the_trees_lump_together(with_select, tmp_path, monkeypatch):
+    monkeypatch.setitem(EffectNet.defaults, "steps", 400)
+    city = np.arange(8_000) % 160
+    best = city % 2
+    action = best ^ (np.random.default_rng(0).random(8_000) < 0.1)
+    log = {"state": 1.0 * city[:, None], "action": action, "reward": 1.0 * (action == best)}
+    log["action_probability"] = np.where(action == best, 0.9, 0.1)
+    feature = Feature(id=0, name="city", type="enum", codes=tuple(range(160)))
+    train(with_select(log, log, features=[feature]), tmp_path / "m")
+    assert actions(tmp_path / "m", log["state"][:160]) == best[:160].tolist()
+
+
+def test_it_says_so_if_the_logger_knows_more_than_the_features(with_select, tmp_path):
+    random = np.random.default_rng(0)
+    best = random.integers(2, size=3_000)
+    action = best ^ (random.random(3_000) < 0.1)
+    log = {"state": np.ones((3_000, 1)), "action": action, "reward": 1.0 * (action == best)}
+    log["action_probability"] = np.where(action == best, 0.9, 0.1)
+    assert "clearly worse" in train(with_select(log, log), tmp_path / "m")["choice"]["reason"]
+
+
 def test_a_boost_is_not_undone_by_the_select_split(with_select, tmp_path):
     data = with_select(lopsided(matching), lopsided(matching, seed=1))
     train(data, tmp_path / "m", reward_boost={"1": 3})
@@ -128,6 +161,7 @@ def test_a_control_task_gets_cql_and_resumes_its_contest(make_dataset, tmp_path,
         ("discrete", {"steps": 2}, "cql"),
         ("discrete", {"steps": 2, "narrow_weight": 0}, "cql"),
         ("discrete", {"caution": 2}, "effect_trees"),
+        ("discrete", {"log_every": 5}, "effect_trees"),
         ("discrete", {"steps": 2, "units": 4}, "effect_net"),
         ("parametric", {"steps": 2}, "cql"),
         ("parametric", {"steps": 2, "maxq": False, "reward_network": True}, None),
