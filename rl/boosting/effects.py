@@ -104,8 +104,8 @@ class EffectRegression:
             residuals[:, fold] -= self.scale[rows] * self._explained(scores[rows, :, fold])
         forests = [self._trees(own, fold, rounds) for fold, own in enumerate(residuals.T)]
         scores += np.stack([self.choices.scores(forest) for forest in forests], axis=-1)
-        scores = self._linear(coefficients).scores + scores * self.scale[:, None, None]
-        return Effects(coefficients, forests, scores, tuple(shared))
+        total = self._linear(coefficients).scores + scores * self.scale[:, None, None]
+        return Effects(coefficients, forests, total, tuple(shared))
 
     def fit_if_significant(self, outcomes: Floats) -> Effects:
         """For noisy outcomes that seldom have an effect: only the linear terms that the whole log proves."""

@@ -13,6 +13,7 @@ from timeloom.rl.algorithms.effects.trees import EffectTrees, MetricCost
 from timeloom.rl.boosting.bins import Floats, Ints
 from timeloom.rl.boosting.improvement import improvements
 from timeloom.rl.choices import action_probabilities, masked
+from timeloom.rl.cpe.marginal.regression import Inputs
 from timeloom.rl.training.boosted import fill_tables
 from timeloom.rl.training.sources.whole_log import WholeLog
 
@@ -73,15 +74,15 @@ class PricedRows:
     def sample(self, rows: Ints) -> "PricedRows":
         """Some rows that stand for all."""
         weight = self.weight[rows] * self.weight.sum() / self.weight[rows].sum().clamp(min=1e-300)
-        own = (each[rows] for each in (self.logits, self.allowed, self.fold))
+        own = self.logits[rows], self.allowed[rows], self.fold[rows]
         return PricedRows(self.algorithm, self.effects[:, rows], *own, weight)
 
     @property
-    def logger(self) -> Floats:
+    def logger(self) -> Inputs:
         """[rows, choices] The fitted logger's probabilities."""
-        return masked(self.logits, self.allowed).softmax(-1).double().numpy()
+        return masked(self.logits, self.allowed).softmax(-1).numpy()
 
-    def policy(self, prices: Floats, held_out: bool = False) -> Floats:
+    def policy(self, prices: Floats, held_out: bool = False) -> Inputs:
         """[rows, choices] With the model's exploration. `held_out` takes the effects that never saw a row."""
         effects = torch.tensordot(torch.tensor([1.0, *-prices], dtype=torch.float32), self.effects, 1)
         if held_out:

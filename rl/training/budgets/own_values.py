@@ -37,7 +37,7 @@ class OwnValues:
         episodes, logger, name = rows.episodes, rows.models.logger, f" {rows.output}"
         row, choice = np.nonzero(choices.policy >= _LEAST_PROBABILITY)
         each = self._immediate(np.hstack([self._inputs[row], choices.vectors[row, choice]]))
-        now = np.bincount(row, each * choices.policy[row, choice], episodes.rows)
+        now = np.bincount(row, each * choices.policy[row, choice], episodes.rows).astype(np.float64)
         later, count = (sum_of_later(x, step_discounts(episodes)) - x for x in (now, np.ones(episodes.rows)))
         mean = self._fit(self._inputs, later / count.clip(min=1e-9), count)(self._inputs)
         values, luck = now + (logger.steps_left(episodes.elapsed) - 1) * mean, self._at_logged - now

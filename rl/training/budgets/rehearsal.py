@@ -24,6 +24,7 @@ from timeloom.rl.cpe.inference.overlap import log_ratios, measure_overlap
 from timeloom.rl.cpe.inference.reliability import EstimateChecker
 from timeloom.rl.cpe.marginal.logger_values import LoggedSteps
 from timeloom.rl.cpe.marginal.models import Choices, MarginalModels
+from timeloom.rl.cpe.marginal.regression import Inputs
 from timeloom.rl.cpe.marginal.scores import DescribedRows
 from timeloom.rl.cpe.settings import ReportSettings
 from timeloom.rl.preprocessing import Preprocessor
@@ -52,10 +53,10 @@ class Timeline:
         assert raw
         horizon = default_horizon(dataset, "eval", settings.time_unit).length
         discounting = Discounting(settings.gamma, horizon, settings.time_unit)
-        fold = steps.fold[np.searchsorted(raw.episode, raw.episode)]
-        episode, weight = fold * len(steps) + raw.episode, steps.weight
-        ends = raw.terminal, raw.truncated
-        rows, episodes = arrange(episode, raw.sequence_number, steps.unit, *ends, discounting, weight)
+        fold = steps.fold[np.searchsorted(raw.episode, raw.episode)].astype(np.int64)
+        episode, weight = fold * len(steps) + raw.episode, steps.weight.astype(np.float64)
+        number, unit = raw.sequence_number.astype(np.int64), steps.unit.astype(np.int64)
+        rows, episodes = arrange(episode, number, unit, raw.terminal, raw.truncated, discounting, weight)
         return cls(rows, episodes, fold[rows[episodes.first]])
 
     def weights(self, count: int) -> Floats:
@@ -84,7 +85,7 @@ class Rehearsal:
         whole: WholeLog,
         timeline: Timeline,
         outcomes: Floats,
-        logger: Floats,
+        logger: Inputs,
     ) -> None:
         """`outcomes` are [rows, outputs]. `logger` is the fitted one's probabilities."""
         raw, task, choices, rows = whole.raw, algorithm.task, whole.steps.choices, timeline.rows
@@ -94,7 +95,7 @@ class Rehearsal:
         tables = [each for each in algorithm.tables.modules() if isinstance(each, EffectTables)]
         used = sorted({column for each in tables for column in each.state_bins.columns.tolist()}) or [0]
         features = [each for column, each in enumerate(task.dense_features) if column in used]
-        taken, dense = choices.taken[rows], raw.state[:, used[: len(features)]][rows]
+        taken, dense = choices.taken[rows].astype(np.int64), raw.state[:, used[: len(features)]][rows]
         self._is_logged = choices.is_taken[rows]
         if raw.candidates is None:
             counts = np.bincount(taken, minlength=len(task.actions.names))
@@ -118,7 +119,7 @@ class Rehearsal:
         self._own_values: dict[int, OwnValues] = {}
 
     def __call__(
-        self, policy: Floats, outputs: Sequence[int], guarded: Collection[int]
+        self, policy: Inputs, outputs: Sequence[int], guarded: Collection[int]
     ) -> dict[int, Reading]:
         """`policy` is [rows, choices]. A guardrail may judge the `guarded` outputs."""
         models, policy = self._models, policy[self._timeline.rows]
@@ -130,9 +131,8 @@ class Rehearsal:
             outcome, fitted = models.steps.outcomes[:, output], models.output(output)
             rows = DescribedRows(episodes, outcome, columns, output, fitted, own.hides_state[output])
             estimates, doubt = self._estimate(0, self._with_best_values(rows, choices), rows, log_ratio)
-            found[output] = Reading(
-                *(Measured(x.value, math.hypot(*_errors(x))) for x in estimates), None, doubt
-            )
+            total, difference, logged = (Measured(x.value, math.hypot(*_errors(x))) for x in estimates)
+            found[output] = Reading(total, difference, logged, None, doubt)
             if output in guarded and self._eval_episodes:
                 found[output] = replace(found[output], reported=self._reported(rows, log_ratio))
         return found

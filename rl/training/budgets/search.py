@@ -71,7 +71,7 @@ class Search:
         is_varied, free = np.arange(len(own)) == limit, np.where(own, 0, multipliers)
         ends = [self.solver.levels(each) for each in (free, np.where(is_varied, self.solver.highest, free))]
         fixed = np.where(is_varied, np.nan, free)
-        found = [free, *(self.solver.solve(each, fixed) for each in np.linspace(*ends, count)[1:])]
+        found = [free, *(self.solver.solve(each, fixed) for each in np.linspace(ends[0], ends[1], count)[1:])]
         return list({self.solver.levels(each).tobytes(): each for each in reversed(found)}.values())
 
     def _try(self, multipliers: Floats) -> Point:
@@ -89,7 +89,8 @@ def _bracketed(targets: Floats, tried: list[Point], aim: Floats) -> Floats:
     for limit in range(len(targets)):
         latest = {bool(each.excess[limit] > 0): (each.excess[limit], each.levels[limit]) for each in tried}
         if len(latest) == 2 and latest[False][1] < latest[True][1] and latest[False][0] < -aim[limit]:
-            targets[limit] = np.interp(-aim[limit], *zip(latest[False], latest[True], strict=True))
+            excess, levels = np.array([latest[False], latest[True]]).T
+            targets[limit] = np.interp(-aim[limit], excess, levels)
     return targets
 
 
