@@ -11,7 +11,7 @@ from joblib.externals import loky
 
 from timeloom.pipeline.errors import TimeloomError
 
-_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
 
 def run_locally(jobs: Sequence[Callable[[], str]], workers: int | None) -> Generator[str, None, None]:
@@ -20,7 +20,9 @@ def run_locally(jobs: Sequence[Callable[[], str]], workers: int | None) -> Gener
     if workers <= 1:
         yield from (job() for job in jobs)
         return
-    pool = loky.ProcessPoolExecutor(workers, initializer=_follow, initargs=(os.getpid(),), env=_ONE_THREAD)
+    pool = loky.ProcessPoolExecutor(
+        workers, initializer=follow_parent, initargs=(os.getpid(),), env=ONE_THREAD
+    )
     try:
         for finished in as_completed([pool.submit(job) for job in jobs]):
             yield finished.result()
@@ -33,7 +35,7 @@ def run_locally(jobs: Sequence[Callable[[], str]], workers: int | None) -> Gener
         pool.shutdown(kill_workers=True)
 
 
-def _follow(parent: int) -> None:
+def follow_parent(parent: int) -> None:
     """A worker leaves Ctrl-C and stdout to its parent, and ends when the parent does, even by a kill."""
 
     def watch() -> None:

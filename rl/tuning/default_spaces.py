@@ -1,13 +1,11 @@
 """What is searched for each kind of action, unless the user gives a space."""
 
-import math
 from typing import Any
 
 from timeloom.pipeline.formats.dataset import DatasetManifest
 from timeloom.pipeline.formats.schema import ActionKind
-from timeloom.rl.algorithms.registry import is_boosted, resolve_settings
-
-_EPOCHS, _MOST_STEPS = 8, 200_000
+from timeloom.rl.algorithms.registry import is_boosted
+from timeloom.rl.training.choice.defaults import steps_for_size
 
 
 def _log(low: float, high: float) -> dict[str, Any]:
@@ -52,6 +50,4 @@ def default_ranges(algorithm: str, dataset: DatasetManifest) -> dict[str, Any]:
     ranges = _SPACES[kind].get(algorithm, _BOOTSTRAPPED)
     if is_boosted(algorithm):
         return ranges
-    own = resolve_settings({"algorithm": algorithm}, kind)
-    steps = min(math.ceil(_EPOCHS * dataset.splits["train"].rows / own.batch_size), _MOST_STEPS)
-    return ranges | ({"steps": steps} if steps > own.steps else {})
+    return ranges | steps_for_size(algorithm, dataset)

@@ -11,7 +11,7 @@ from joblib.externals import loky
 
 from timeloom.pipeline.errors import TimeloomError
 from timeloom.pipeline.progress import console
-from timeloom.rl.study.workers import _ONE_THREAD, _follow
+from timeloom.rl.study.workers import ONE_THREAD, follow_parent
 
 Submit = Callable[[Callable[[], str]], Future[str]]
 
@@ -59,9 +59,9 @@ def _run_now(job: Callable[[], str]) -> Future[str]:
 
 
 def _new_pool() -> Any:
-    return loky.ProcessPoolExecutor(1, initializer=_start, initargs=(os.getpid(),), env=_ONE_THREAD)
+    return loky.ProcessPoolExecutor(1, initializer=_start, initargs=(os.getpid(),), env=ONE_THREAD)
 
 
 def _start(parent: int) -> None:
-    _follow(parent)
+    follow_parent(parent)
     console.quiet = True  # Its progress bars would overwrite the parent's.

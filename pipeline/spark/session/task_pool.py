@@ -10,7 +10,7 @@ from pyspark.sql import SparkSession
 from timeloom.pipeline.errors import TimeloomError
 from timeloom.pipeline.spark.session.errors import spark_errors
 from timeloom.pipeline.spark.session.session import spark_session
-from timeloom.pipeline.spark.session.tasks import Job, _query, unpack
+from timeloom.pipeline.spark.session.tasks import Job, run_query, unpack
 
 
 @contextmanager
@@ -23,7 +23,7 @@ def spark_pool(
     def run(job: Job) -> str:
         try:
             with spark_errors():
-                (row,) = _query(spark, [job], tag)
+                (row,) = run_query(spark, [job], tag)
         except TimeloomError as error:  # Whatever its kind, it is not the job's own.
             raise TimeloomError(str(error)) from None
         return str(unpack(row.outcome))

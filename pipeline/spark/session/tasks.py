@@ -29,7 +29,7 @@ def run_on_spark(
     """
     count, tag = min(len(jobs), _MOST_QUERIES), f"timeloom-{secrets.token_hex(4)}"
     with spark_session(master, conf, brief=True, session=session) as spark, ThreadPoolExecutor(count) as pool:
-        queries = [pool.submit(_query, spark, jobs[start::count], tag) for start in range(count)]
+        queries = [pool.submit(run_query, spark, jobs[start::count], tag) for start in range(count)]
         try:
             for finished in as_completed(queries):
                 yield from (unpack(row.outcome) for row in finished.result())
@@ -39,7 +39,7 @@ def run_on_spark(
                     spark.interruptTag(tag)
 
 
-def _query(spark: SparkSession, jobs: Sequence[Job], tag: str) -> list[Row]:
+def run_query(spark: SparkSession, jobs: Sequence[Job], tag: str) -> list[Row]:
     spark.addTag(tag)  # For this thread only.
     numbers = spark.range(len(jobs), numPartitions=len(jobs))
     return numbers.mapInArrow(partial(_run, jobs), "outcome string").collect()

@@ -1,6 +1,5 @@
 """Fits the candidates that suit a log, scores them on the select split, and keeps one."""
 
-import math
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
@@ -15,7 +14,7 @@ from timeloom.rl.cpe.selection import SelectionMetric
 from timeloom.rl.models.model import Model
 from timeloom.rl.task import Task
 from timeloom.rl.training.boosted import TreeFit, fit_trees, has_many_categories
-from timeloom.rl.training.choice.defaults import SHARED
+from timeloom.rl.training.choice.defaults import SHARED, steps_for_size
 from timeloom.rl.training.choice.rule import Candidate, choose
 from timeloom.rl.training.run_directory.checkpoints import CheckpointRecord
 from timeloom.rl.training.sources.whole_log import share_in_memory
@@ -29,7 +28,6 @@ _MOST_TREE_ACTIONS = 200
 """Each discrete action has trees of its own."""
 _SMALLEST_SAMPLE = 0.25
 """If less of the log fits in memory, a network that streams all of it is tried too."""
-_EPOCHS, _MOST_STEPS = 8, 200_000
 
 
 class Contest:
@@ -132,10 +130,7 @@ class Contest:
         return self.metric.noise() if self._has_future else "noisy"
 
     def _with_budget(self, algorithm: str) -> dict[str, Any]:
-        """The algorithm's own steps, or more for a log that those would not get through several times."""
-        own = resolve_settings({"algorithm": algorithm}, self._kind)
-        steps = math.ceil(_EPOCHS * self._dataset.manifest.splits["train"].rows / own.batch_size)
-        return {"algorithm": algorithm, "steps": max(own.steps, min(steps, _MOST_STEPS))}
+        return {"algorithm": algorithm} | steps_for_size(algorithm, self._dataset.manifest)
 
 
 def _evidence(fit: TreeFit, first: str, is_control: bool, constant: str | None) -> tuple[str | None, str]:

@@ -1,5 +1,6 @@
 """The algorithm that `train` takes where none is named, and the settings or the data leave no choice."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,7 +8,7 @@ from timeloom.pipeline.errors import listing
 from timeloom.pipeline.formats.dataset import DatasetManifest
 from timeloom.pipeline.progress import log
 from timeloom.pipeline.storage.artifacts import read_manifest
-from timeloom.rl.algorithms.registry import default_algorithm, is_boosted
+from timeloom.rl.algorithms.registry import default_algorithm, is_boosted, resolve_settings
 from timeloom.rl.models.files import ModelManifest
 from timeloom.rl.training.boosted import OF_GRADIENTS
 
@@ -34,6 +35,14 @@ SHARED = frozenset(
     }
 )
 """The settings that say nothing about the kind of model, and so go to every candidate."""
+_EPOCHS, _MOST_STEPS = 8, 200_000
+
+
+def steps_for_size(algorithm: str, dataset: DatasetManifest) -> dict[str, Any]:
+    """`steps` for a log that a network's own default would not get through several times. Else nothing."""
+    own = resolve_settings({"algorithm": algorithm}, dataset.actions.kind)
+    steps = min(math.ceil(_EPOCHS * dataset.splits["train"].rows / own.batch_size), _MOST_STEPS)
+    return {"steps": steps} if steps > own.steps else {}
 
 
 def without_trees_to_start_from(given: Mapping[str, Any]) -> dict[str, Any]:
