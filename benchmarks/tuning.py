@@ -87,7 +87,7 @@ CASES = [
 ]
 
 
-def run(case: Case, work: Path, trials: int, steps: int | None) -> dict:
+def run(case: Case, work: Path, trials: int, steps: int | None, workers: int) -> dict:
     """Every complete trial's model is kept, so that the scores can be held against the truth."""
     data, folder, add = case.dataset(work), work / f"{case.name}-{trials}-{steps}", TrialStore.add
     budget = {"steps": steps} if steps else {}
@@ -98,10 +98,10 @@ def run(case: Case, work: Path, trials: int, steps: int | None) -> dict:
         add(store, trial, model)
 
     def search() -> dict:
-        started = time.process_time()
+        started = time.perf_counter()
         with patch.object(TrialStore, "add", keep):
-            result = tune(data, folder / "model", trials=trials, workers=1, overwrite=True, **budget)
-        return result | {"cpu_seconds": None if result["resumed_trials"] else time.process_time() - started}
+            result = tune(data, folder / "model", trials=trials, workers=workers, overwrite=True, **budget)
+        return result | {"seconds": None if result["resumed_trials"] else time.perf_counter() - started}
 
     result = remembered(folder / "search.json", search)
     scores = {x["number"]: x["score"] for x in result["trials"] if x["state"] == "complete" and x["score"]}
@@ -119,7 +119,7 @@ def run(case: Case, work: Path, trials: int, steps: int | None) -> dict:
         "rank_correlation": float(spearmanr(list(scores.values()), list(values.values())).statistic),
         "complete": len(values),
         "kept": result["best"]["number"],
-        "cpu_seconds": result["cpu_seconds"],
+        "seconds": result["seconds"],
     }
 
 
@@ -129,12 +129,14 @@ def main() -> int:
     parser.add_argument("--match", default="", help="only the logs whose name has this pattern")
     parser.add_argument("--trials", type=int, default=20)
     parser.add_argument("--steps", type=int, help="updates for every network, the default's too")
+    parser.add_argument("--workers", type=int, default=1, help="up to 4 give the same search")
     parser.add_argument("--json", action="store_true")
     flags = parser.parse_args()
     if not (cases := [case for case in CASES if re.search(flags.match, case.name)]):
         parser.error(f'no log has "{flags.match}" in its name')
     with tempfile.TemporaryDirectory() as scratch:
-        results = [run(case, flags.work or Path(scratch), flags.trials, flags.steps) for case in cases]
+        work = flags.work or Path(scratch)
+        results = [run(case, work, flags.trials, flags.steps, flags.workers) for case in cases]
     gains = {
         kind: statistics.mean((x["tuned"] - x["default"]) / abs(x["default"]) for x in own)
         for kind in ("control", "world")
