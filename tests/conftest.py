@@ -1,4 +1,5 @@
 import gc
+import os
 import signal
 import subprocess
 import sys
@@ -32,6 +33,10 @@ settings.load_profile("timeloom")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 # By default the garbage collector walks all of torch's objects often, which slows every import and export.
 gc.set_threshold(100_000)
+# No test may reach the developer's own tracker, nor MLflow's makers.
+for name in [name for name in os.environ if name.startswith("MLFLOW_")]:
+    del os.environ[name]
+os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", MLFLOW_MODEL_CATALOG_URI="")
 
 INTERPRETED = {
     "spark.sql.codegen.wholeStage": "false",

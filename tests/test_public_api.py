@@ -62,7 +62,7 @@ PROMISED = {
         "WorldModel": "model time_limit=",
         "evaluate": "data model output= *overwrite= **settings",
         "evaluate_scores": "scores output= *overwrite= **settings",
-        "export": "model output *overwrite= **settings",
+        "export": "model output *overwrite= *register_as= **settings",
         "load_policy": "model **exploration",
         "train": "data output *overwrite= *resume= *on_metrics= **settings",
         "train_online": "env output *overwrite= *resume= *on_metrics= **settings",

@@ -13,7 +13,7 @@ import pyarrow as pa
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
-from timeloom.jobs.runs.config import RunConfig
+from timeloom.jobs.runs.config import PublishStage, RunConfig
 from timeloom.jobs.stages.train import SparkTrainSettings
 from timeloom.pipeline.collection.recording.settings import (
     CollectSettings,
@@ -32,7 +32,7 @@ from timeloom.pipeline.samples.sampling import SAMPLES, generator_of
 from timeloom.pipeline.thresholds import Thresholds
 from timeloom.rl.algorithms.registry import ALGORITHMS, algorithm_class
 from timeloom.rl.cpe.settings import EvaluateSettings, ScoreSettings
-from timeloom.rl.serving.settings import ExportSettings, PublishSettings
+from timeloom.rl.serving.settings import ExportSettings
 from timeloom.rl.settings import TrainSettings
 from timeloom.rl.study.settings import StudySettings
 from timeloom.rl.tuning.settings import TuneSettings
@@ -87,7 +87,7 @@ SECTIONS: dict[str, type[BaseModel]] = {
     "evaluate --scores": ScoreSettings,
     "rollout": RolloutSettings,
     "export": ExportSettings,
-    "publish": PublishSettings,
+    "publish": PublishStage,
     "predict": PredictSettings,
     "redistribute": RedistributeSettings,
     "study": StudySettings,

@@ -128,6 +128,7 @@ class Stub:
     ) -> ast.FunctionDef:
         """`function` without its body, and with keyword arguments in place of `**settings`."""
         function = copy.deepcopy(function)
+        function.decorator_list = [each for each in function.decorator_list if isinstance(each, ast.Name)]
         function.body = function.body[:1] if ast.get_docstring(function) else [ast.Expr(ast.Constant(...))]
         for node in (function, *(each for each in ast.walk(function.args) if isinstance(each, ast.arg))):
             attribute = "returns" if node is function else "annotation"

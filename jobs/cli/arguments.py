@@ -220,6 +220,7 @@ def _export(parser: _Parser) -> None:
     parser.need("--model MODEL", _MODEL)
     parser.output("FILE", "a file that ends in .onnx or .pt2")
     parser.flag("--require REPORT", "refuse unless this report finds this very model better")
+    parser.flag("--register-as NAME", "with --require and MLflow: add it to this registered model")
     parser.flag("--sparse", "take lengths, keys and values in place of a matrix")
 
 

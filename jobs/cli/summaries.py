@@ -16,9 +16,17 @@ _MOST_DRIVERS, _MOST_TRIALS = 5, 8
 
 def print_summary(command: str, result: Result) -> None:
     """Print a command's result in words."""
-    for line in _SUMMARIES.get(command, _plain)(result):
+    own = {key: value for key, value in result.items() if key != "tracking"}
+    for line in (*_SUMMARIES.get(command, _plain)(own), *_tracking(result.get("tracking"))):
         # Names come from users' files, and must not steer the terminal.
         print("".join(letter if letter.isprintable() else "?" for letter in line))
+
+
+def _tracking(found: Result | None) -> Lines:
+    if found and not found["error"]:  # A warning has told of that.
+        model = f"; the policy is {found['model_uri']}" if found["model_uri"] else ""
+        version = f", registered as version {found['model_version']}" if found["model_version"] else ""
+        yield f"Logged to MLflow as run {found['run_id']}{model}{version}"
 
 
 def _plain(result: Result) -> Lines:

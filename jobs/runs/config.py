@@ -16,6 +16,7 @@ from timeloom.pipeline.storage.location import PathLike
 from timeloom.rl.algorithms.registry import check_settings, is_policy
 from timeloom.rl.cpe.settings import EvaluateSettings
 from timeloom.rl.serving.settings import PublishSettings
+from timeloom.rl.tracking.commands import check_registry
 from timeloom.rl.tuning.settings import TuneSettings
 
 _BUILT_IN = Path(__file__).parent / "built_in"
@@ -49,6 +50,13 @@ class EvaluateStage(EvaluateSettings):
     """A policy to evaluate, or several to choose among, as for `--model`. Then nothing is trained."""
 
 
+class PublishStage(PublishSettings):
+    """The `publish` section of a run."""
+
+    register_as: Annotated[str, Field(min_length=1)] | None = None
+    """With MLflow, the registered model of which a published policy becomes a version."""
+
+
 class RunConfig(Settings):
     """The config of `run`: the shared settings, and a section for each stage."""
 
@@ -74,7 +82,7 @@ class RunConfig(Settings):
     """The settings of `evaluate`."""
     rollout: RolloutStage | None = None
     """With this section, the model's true value is measured too."""
-    publish: PublishSettings | None = None
+    publish: PublishStage | None = None
     """With this section, the policy is exported if it passes the gate."""
 
     @model_validator(mode="after")
@@ -144,6 +152,7 @@ def load_config(config: PathLike | Mapping[str, Any], overrides: Mapping[str, An
     given = {key: {} if value is None and key in sections else value for key, value in given.items()}
     checked = parse_settings(RunConfig, merged(given, overrides))
     check_settings(checked.train, "train.")
+    check_registry(checked.publish and checked.publish.register_as, "publish.register_as")
     if checked.tune is not None:
         own = {key: value for key, value in checked.tune.items() if key in TuneSettings.model_fields}
         shared = merged(checked.train, {key: checked.tune[key] for key in checked.tune.keys() - own.keys()})

@@ -24,10 +24,12 @@ from timeloom.pipeline.storage.overlap import below, check_apart
 from timeloom.rl.cpe.policies.loading import form_of, is_stored
 from timeloom.rl.models.files import ModelManifest
 from timeloom.rl.report.schema import Report
+from timeloom.rl.tracking.commands import record_settings, record_stage, tracked
 from timeloom.rl.training.run_directory.checkpoints import CHECKPOINT, RUN_DIRECTORY, latest_checkpoint
 from timeloom.rl.training.run_directory.directory import check_model_output
 
 
+@tracked("run")
 def run(
     config: PathLike | Mapping[str, Any], output: PathLike, *, overwrite: bool = False, **settings: Any
 ) -> dict[str, Result]:
@@ -38,6 +40,7 @@ def run(
     If a stage fails, the error's `result` has the results up to it.
     """
     checked, folder = load_config(config, settings), Location.of(output)
+    record_settings(checked)
     with reserved(folder, RUN.manifest, [checked.input]):
         cache = StageCache(folder, overwrite)
         _check_outputs(checked, folder)
@@ -85,12 +88,17 @@ def _run_stages(config: RunConfig, cache: StageCache, folder: Location) -> dict[
         "rollout": lambda: _rollout(config, model, results["evaluate"]),
         "publish": lambda: _publish(config, model, report),
     }
+    outputs = {"train": model, "tune": model, "evaluate": report}
     for name in filter(config.has_stage, stages):
         try:
             results[name] = stages[name]()
         except TimeloomError as error:
-            error.result = results | {name: error.result | {"error": str(error)}}
+            results[name] = error.result | {"error": str(error)}
+            error.result = results
             raise
+        finally:
+            if name in results:
+                record_stage(name, results[name], outputs.get(name), f"{name}.")
     return results
 
 

@@ -10,6 +10,7 @@ from timeloom.pipeline.formats.dataset import Dataset
 from timeloom.pipeline.redaction import remember_secrets
 from timeloom.pipeline.settings import Settings, parse_settings
 from timeloom.pipeline.storage.location import Location, PathLike
+from timeloom.rl.tracking.commands import tracked, untracked
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
@@ -26,6 +27,7 @@ class SparkTrainSettings(Settings):
     """Spark settings for a new session."""
 
 
+@tracked("train")
 def train_on_spark(
     data: PathLike,
     output: PathLike,
@@ -61,4 +63,4 @@ def _absolute(place: PathLike) -> str:
 def _train(data: str, output: str, **settings: Any) -> dict[str, Any]:
     from timeloom.rl import train
 
-    return train(data, output, **settings)
+    return untracked(partial(train, data, output, **settings))  # The driver logs it.

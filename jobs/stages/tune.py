@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import partial
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +25,7 @@ from timeloom.pipeline.storage.location import Location, PathLike
 from timeloom.pipeline.storage.overlap import ByManifest, below
 from timeloom.rl.algorithms.registry import check_settings, resolve_settings
 from timeloom.rl.models.files import ModelManifest
+from timeloom.rl.tracking.commands import tracked, untracked
 from timeloom.rl.tuning.archives import unpack
 from timeloom.rl.tuning.output import PAGE, open_search, publish
 from timeloom.rl.tuning.records import DEFAULT, Findings, Trial
@@ -41,6 +43,7 @@ if TYPE_CHECKING:
     from pyspark.sql import SparkSession
 
 
+@tracked("tune")
 def tune(
     data: PathLike,
     output: PathLike,
@@ -85,7 +88,14 @@ def tune(
         try:
             with pool as submit:
                 plan = {"trials": chosen.trials, "workers": workers, "seed": seed}
-                search(sent, space, store, submit, prune=chosen.prune, **plan)
+                search(
+                    sent,
+                    space,
+                    store,
+                    lambda job: submit(partial(untracked, job)),
+                    prune=chosen.prune,
+                    **plan,
+                )
             findings = _conclude(problem, space, store, search_id)
         except KeyboardInterrupt:
             raise KeyboardInterrupt("the search was stopped. Give the same command again to go on.") from None

@@ -35,6 +35,7 @@ from timeloom.rl.report.guardrails import check_guardrails
 from timeloom.rl.report.publishing import publish_report
 from timeloom.rl.report.schema import Candidate, Report
 from timeloom.rl.settings import TrainSettings
+from timeloom.rl.tracking.commands import record_unwritten_page, tracked
 
 Fold = tuple[NuisanceCache, HeldOutSplit]
 """Nuisance models, and rows that they were not fitted on."""
@@ -42,6 +43,7 @@ Fold = tuple[NuisanceCache, HeldOutSplit]
 _DEFAULT_GAMMA: float = TrainSettings.model_fields["gamma"].default
 
 
+@tracked("evaluate")
 def evaluate(
     data: PathLike,
     model: PolicyLike | Sequence[PolicyLike],
@@ -75,6 +77,8 @@ def evaluate(
             best, candidates = _rank(cache, policies) if len(policies) > 1 else (policies[0], [])
             report = _report(cache, [best, *baselines], candidates)
         report = report.model_copy(update={"reasons": [*report.reasons, *why_this_horizon]})
+        if output is None:
+            record_unwritten_page(report, dataset.manifest, best.saved)
         return publish_report(report, output, overwrite, dataset.manifest, best.saved)
 
 

@@ -1,5 +1,6 @@
 """`export`: writes a trained policy as one file, if it passes the gate."""
 
+from functools import partial
 from typing import Any
 
 from timeloom.pipeline.errors import UsageError
@@ -11,14 +12,25 @@ from timeloom.rl.models.files import load_model
 from timeloom.rl.report.wording import no_exploration
 from timeloom.rl.serving.gate import pass_gate
 from timeloom.rl.serving.settings import ONNX, PT2, ExportSettings
-from timeloom.rl.serving.tracing import trace
+from timeloom.rl.serving.tracing import Traced, trace
+from timeloom.rl.tracking.commands import check_registry, current_record, gathering, tracked
+from timeloom.rl.tracking.record import Policy
 
 
-def export(model: PathLike, output: PathLike, *, overwrite: bool = False, **settings: Any) -> dict[str, Any]:
+@tracked("export", only_with="require")
+def export(
+    model: PathLike,
+    output: PathLike,
+    *,
+    overwrite: bool = False,
+    register_as: str | None = None,
+    **settings: Any,
+) -> dict[str, Any]:
     """Write a model's policy as an `.onnx` or a `.pt2` file. `settings` are those of `ExportSettings`.
 
     If the report in `require` does not clear the model, this raises a `RefusedError`. `overwrite` replaces
-    the file in one step, so a service reads either the old policy or the new.
+    the file in one step, so a service reads either the old policy or the new. With MLflow, a policy that
+    passes the gate is logged, and becomes a version of the registered model `register_as`.
     """
     chosen, file = parse_settings(ExportSettings, settings), Location.of(output)
     suffix = next((each for each in (ONNX, PT2) if file.path.lower().endswith(each)), None)
@@ -26,14 +38,19 @@ def export(model: PathLike, output: PathLike, *, overwrite: bool = False, **sett
         raise UsageError(f"the name of the output gives its format, so {file} must end in {ONNX} or {PT2}")
     if chosen.guardrails and not chosen.require:
         raise UsageError("guardrails are checked against a report: give it with --require")
+    if register_as and not chosen.require:
+        raise UsageError("only a model that passes the gate is registered: give its report with --require")
+    check_registry(register_as, "--register-as")
     saved = saved_with_exploration(load_model(model), chosen.policy.changes)
     model_id, policy = saved.model_id, saved.model.settings.policy
     report = Location.of(chosen.require) if chosen.require else None
     checked_guardrails = pass_gate(saved, report, chosen.guardrails) if report else []
     with claimed_file(file, overwrite, [model, report if report and report.is_file() else None]) as confirm:
-        content = trace(saved, chosen.sparse).as_bytes(suffix)
+        traced = trace(saved, chosen.sparse)
+        content = traced.as_bytes(suffix)
         confirm()
         file.write(content)
+    _record_policy(traced, content if suffix == ONNX else None, register_as)
     explores, is_continuous = is_exploring(policy), saved.model.task.actions.kind == "continuous"
     return {
         "published": True,
@@ -47,3 +64,12 @@ def export(model: PathLike, output: PathLike, *, overwrite: bool = False, **sett
         "explores": explores,
         "notes": [] if explores else [no_exploration("noise" if is_continuous else "epsilon")],
     }
+
+
+def _record_policy(traced: Traced, as_onnx: bytes | None, register_as: str | None) -> None:
+    if record := current_record():  # Only a gated export is tracked.
+        from timeloom.rl.serving.mlflow_model import save_mlflow_model
+
+        with gathering("the policy"):
+            save = partial(save_mlflow_model, as_onnx or traced.as_bytes(ONNX))
+            record.policy = Policy(traced.saved.model_id, save, register_as)

@@ -24,6 +24,7 @@ from timeloom.rl.models.files import ModelManifest, load_any_model
 from timeloom.rl.models.model import Model
 from timeloom.rl.settings import RESUMABLE, OnlineSettings, TrainSettings
 from timeloom.rl.torch_state import isolated_torch, pick_device
+from timeloom.rl.tracking.commands import tracked
 from timeloom.rl.training.boosted import fit_trees, warn_of_unused
 from timeloom.rl.training.budgets.budget import keep_constraints
 from timeloom.rl.training.budgets.reuse import OF_PRICES, reused_effects
@@ -47,6 +48,7 @@ _WORK_FOR_THREADS = 2e7
 """Weights times rows in a batch, below which a second thread does not pay."""
 
 
+@tracked("train")
 def train(
     data: PathLike,
     output: PathLike,
@@ -88,6 +90,7 @@ def train(
         return {"choice": choice} | _train(source, folder, chosen, checkpoint, on_metrics, context, contest)
 
 
+@tracked("train")
 def train_online(
     env: EnvLike,
     output: PathLike,

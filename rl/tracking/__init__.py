@@ -1,0 +1,1 @@
+"""Logs commands to MLflow. Without a tracking URI, nothing here imports it or contacts anything."""
