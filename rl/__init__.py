@@ -10,6 +10,8 @@ export_lazily(
         "models.policy": ["Policy", "load_policy"],
         "models.reward_model": ["RewardModel"],
         "models.world_model": ["WorldModel"],
+        "monitoring.alerts": ["AlertError"],
+        "monitoring.monitor": ["monitor"],
         "serving.exporting": ["export"],
         "serving.gate": ["RefusedError"],
         "serving.predictor": ["Decision", "Predictor"],

@@ -1,0 +1,1 @@
+"""Watching a policy after its launch: drift, skew between training and serving, and the realised value."""

@@ -1,0 +1,99 @@
+"""The rewards and metrics of a log's episodes, or of a sample of them that fits in memory."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow.compute as pc
+
+from timeloom.pipeline.progress import progress
+from timeloom.rl.cpe.data.discounting import Bools, Discounting, Floats, Ints
+from timeloom.rl.cpe.data.episodes import Episodes, arrange
+from timeloom.rl.cpe.data.row_sets import hash_shares
+from timeloom.rl.loading.decoding import matrix, vector
+from timeloom.rl.monitoring.holdout import HeldOutRows
+from timeloom.rl.monitoring.window import Window, sample_weights
+
+_COLUMNS = (
+    "mdp_id",
+    "unit",
+    "sequence_number",
+    "terminal",
+    "truncated",
+    "reward",
+    "metrics",
+    "sample_weight",
+)
+_KEY = "monitor episodes"
+_FREE_METRICS = 16
+"""With more metrics than these, the sample has fewer rows."""
+
+
+@dataclass(frozen=True)
+class Steps:
+    """[rows] In any order."""
+
+    episode: Ints
+    unit: Ints
+    sequence_number: Ints
+    terminal: Bools
+    truncated: Bools
+    weight: Floats
+    day: Ints
+    """Its place in `days`."""
+    is_held_out: Bools
+    outcomes: Floats
+    """[rows, 1 + metrics]"""
+    days: list[str]
+    sampled_share: float
+
+    def episodes(self, discounting: Discounting) -> tuple[Ints, Episodes]:
+        """The rows before the horizon in the order of their episodes, and those."""
+        own = self.episode, self.sequence_number, self.unit, self.terminal, self.truncated
+        order, episodes = arrange(*own, discounting, self.weight)
+        if (is_cut := self.truncated & ~self.terminal).any():  # As `evaluate` decides it.
+            time = np.argsort(np.argsort(self.days))[self.day] if len(self.days) > 1 else self.sequence_number
+            episodes = replace(
+                episodes, shows_late_ends=bool((time[self.terminal] >= np.median(time[is_cut])).any())
+            )
+        return order, episodes
+
+
+def read_steps(window: Window, held_out: HeldOutRows | None, most: int, seed: int) -> Steps | None:
+    """Whole episodes, chosen by their hash. None if a few huge ones all miss the sample."""
+    metrics = len(window.dataset.manifest.metrics)
+    share = min(1.0, most * min(1.0, _FREE_METRICS / (1 + metrics)) / window.rows)
+    parts, days = [], dict[str, int]()
+    with progress("Summing the rewards", window.rows) as advance:
+        for table in window.tables([*_COLUMNS, *(held_out.columns if held_out else ())]):
+            advance(len(table))
+            place = hash_shares(table["mdp_id"], _KEY)
+            kept = np.flatnonzero((place + seed * 0.6180339887) % 1 < share)
+            if not len(table := table.take(kept)):
+                continue
+            own_days = pc.unique(table["ds"])
+            places = np.array([days.setdefault(day, len(days)) for day in own_days.to_pylist()])
+            outcomes = [vector(table, "reward"), *([matrix(table, "metrics", metrics)] if metrics else [])]
+            parts.append(
+                (
+                    _whole(place[kept]),
+                    _whole(hash_shares(table["unit"], _KEY)),
+                    *(vector(table, name) for name in ("sequence_number", "terminal", "truncated")),
+                    sample_weights(table),
+                    places[pc.index_in(table["ds"], own_days).to_numpy()],
+                    held_out(table) if held_out else np.zeros(len(table), bool),
+                    np.column_stack(outcomes),
+                )
+            )
+    if not parts:
+        return None
+    episode, unit, number, terminal, truncated, weight, day, is_held_out, values = map(
+        np.concatenate, zip(*parts, strict=True)
+    )
+    unit = np.unique(unit, return_inverse=True)[1]
+    return Steps(
+        episode, unit, number, terminal, truncated, weight, day, is_held_out, values, list(days), share
+    )
+
+
+def _whole(shares: Floats) -> Ints:
+    return (shares * 2**53).astype(np.int64)
