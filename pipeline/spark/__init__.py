@@ -6,6 +6,7 @@ export_lazily(
     __name__,
     {
         "dataframes": ["bad_rows", "build_timeline", "to_spark"],
+        "joining.stage": ["build_log", "join"],
         "session.session": ["spark_session"],
         "stages": ["prepare", "timeline", "validate"],
     },

@@ -205,18 +205,13 @@ def session_for(
     spark: SparkSession | None, settings: ValidateSettings, source: TableInput, output: PathLike = ""
 ) -> Iterator[SparkSession]:
     """The session for a stage, set up to read `source`, and with any output table locked."""
+    check_source(source)
     if isinstance(source, DataFrame):
         spark = source.sparkSession
-    elif not isinstance(source, str | os.PathLike):
-        kind = f"{type(source).__module__.partition('.')[0]}.{type(source).__name__}"
-        raise UsageError(
-            f"the input is a {kind.removeprefix('builtins.')}. Give a path, table:db.name or a Spark "
-            "DataFrame, which to_spark makes of an Arrow table."
-        )
     hive = is_table(source) or is_table(output)
     with (
         spark_session(
-            settings.master, settings.conf, hive=hive, brief=_is_small(source), session=spark
+            settings.master, settings.conf, hive=hive, brief=is_small(source), session=spark
         ) as session,
         claimed_on_spark(session, source, output),
         standard_settings(session, source, settings.options),
@@ -224,7 +219,17 @@ def session_for(
         yield session
 
 
-def _is_small(source: TableInput) -> bool:
+def check_source(source: object) -> None:
+    """Refuse what is neither a place nor a Spark DataFrame."""
+    if not isinstance(source, DataFrame | str | os.PathLike):
+        kind = f"{type(source).__module__.partition('.')[0]}.{type(source).__name__}"
+        raise UsageError(
+            f"the input is a {kind.removeprefix('builtins.')}. Give a path, table:db.name or a Spark "
+            "DataFrame, which to_spark makes of an Arrow table."
+        )
+
+
+def is_small(source: TableInput) -> bool:
     if isinstance(source, DataFrame) or not os.path.exists(source):  # noqa: PTH110
         return False
     path = Path(source)

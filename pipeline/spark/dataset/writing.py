@@ -2,7 +2,7 @@
 
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -30,6 +30,13 @@ def write_rows(rows: DataFrame, count: int, folder: Location) -> None:
     with _scratch(rows, folder) as scratch:
         rows.coalesce(1 + count // _FEWEST_ROWS_PER_FILE).write.parquet(spark_url(scratch))
         _collect(scratch, folder, count)
+
+
+def write_observed_rows(rows: DataFrame, folder: Location, count: Callable[[], int]) -> None:
+    """Write plain Parquet files of rows that are counted as they pass. `count` is called afterwards."""
+    with _scratch(rows, folder) as scratch:
+        rows.write.parquet(spark_url(scratch))
+        _collect(scratch, folder, count())
 
 
 def write_splits(rows: DenseRows, counts: Mapping[str, int], folder: Location) -> None:

@@ -37,19 +37,21 @@ _replaced: dict[SparkSession, dict[str, str]] = {}
 
 
 @contextmanager
-def standard_settings(spark: SparkSession, source: object, options: Mapping[str, str]) -> Iterator[None]:
-    """Set `STANDARD` for the block. The caller's values return when the session's last such block ends.
+def standard_settings(
+    spark: SparkSession, source: object, options: Mapping[str, str], also: Mapping[str, str] | None = None
+) -> Iterator[None]:
+    """Set `STANDARD` and `also` for the block. The caller's values return when the last such block ends.
 
     A DataFrame is left to the settings under which the caller built it, since they are part of its meaning.
     """
-    wanted = {} if isinstance(source, DataFrame) else STANDARD
+    wanted = ({} if isinstance(source, DataFrame) else STANDARD) | dict(also or {})
     if {"encoding", "charset"} & {key.lower() for key in options}:
         wanted = wanted | _ALL_ENCODINGS
     try:
         with _lock:
             _users[spark] += 1
             for key, value in wanted.items():
-                if (before := spark.conf.get(key)) and before.lower() != value:
+                if (before := spark.conf.get(key)) and before.lower() != value.lower():
                     _replaced.setdefault(spark, {})[key] = before
                     spark.conf.set(key, value)
         yield

@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 
 from timeloom.pipeline.errors import DataError, UsageError, listing
+from timeloom.pipeline.formats.joined import JoinedLogManifest
 from timeloom.pipeline.formats.schema import TimelineManifest
 from timeloom.pipeline.spark.sources.files.manifests import merge_manifests
 from timeloom.pipeline.spark.sources.files.raw_table import Dates
@@ -61,6 +62,8 @@ class Listing:
 
     files: list[DataFile]
     manifest: TimelineManifest | None = None
+    last_day: str | None = None
+    """The latest `ds=` folder, within the dates or not."""
 
 
 def list_files(place: Location, dates: Dates) -> Listing:
@@ -71,8 +74,10 @@ def list_files(place: Location, dates: Dates) -> Listing:
         raise DataError(
             f"{place} is empty: it holds no data files, or none that a streaming job has committed"
         )
-    wanted = [file for file in found.files if _is_within("/".join(("", *file.folders, "")), dates)]
-    return Listing(wanted or found.files[:1], found.manifest)  # One stays, to give the columns.
+    paths = ["/".join(("", *file.folders, "")) for file in found.files]
+    wanted = [file for file, path in zip(found.files, paths, strict=True) if _is_within(path, dates)]
+    last_day = max((day for path in paths for day in _days_in(path)), default=None)
+    return Listing(wanted or found.files[:1], found.manifest, last_day)  # One stays, to give the columns.
 
 
 def _listed(place: Location, logs: TableLogs) -> Listing:
@@ -84,7 +89,7 @@ def _listed(place: Location, logs: TableLogs) -> Listing:
     sizes = logs.current(place, place.files())
     if "manifest.json" in sizes and any(name.startswith("train/") for name in sizes):
         raise UsageError(f"{place} is a prepared dataset. Give the log or the timeline that it came from.")
-    files, manifests = _published(place, sizes)
+    files, manifests = _published(place, _joined_as_published(place, sizes))
     return Listing(files, merge_manifests(manifests, place) if manifests else None)
 
 
@@ -155,6 +160,19 @@ def _format_inside(file: Location, options: Mapping[str, str]) -> str:
     return "json" if read_head(file, encoding_in(options)).text.lstrip().startswith(("{", "[")) else "csv"
 
 
+def _joined_as_published(place: Location, sizes: dict[str, int]) -> dict[str, int]:
+    """`sizes`, where the folder of a joined log has only the files that its manifest lists."""
+    marker = JoinedLogManifest.file_name
+    found = [name.removesuffix(marker) for name in sizes if PurePosixPath(name).name == marker]
+    tops = tuple(top for top in found if not is_hidden(top))
+    kept = {name: size for name, size in sizes.items() if not name.startswith(tops)}
+    for top in tops:
+        if not top.startswith(tuple(set(tops) - {top})):
+            listed = read_manifest(place / top.rstrip("/") if top else place, JoinedLogManifest).files
+            kept |= {top + name: size for name, size in listed.items()}
+    return kept
+
+
 def _published(place: Location, sizes: dict[str, int]) -> tuple[list[DataFile], list[TimelineManifest]]:
     """The data files and manifests below `place`. In a timeline's folder, only the listed files count."""
     marker = TimelineManifest.file_name
@@ -216,5 +234,10 @@ def _partition_depth(folder: str) -> int:
 
 
 def _is_within(path: str, dates: Dates) -> bool:
-    days = re.findall(r"/ds=(\d{4}-\d\d-\d\d)(?=/)", path)
-    return all((dates[0] or day) <= day <= (dates[1] or day) for day in days[-1:])
+    return all((dates[0] or day) <= day <= (dates[1] or day) for day in _days_in(path))
+
+
+def _days_in(path: str) -> list[str]:
+    """The day of the path's innermost `ds=` folder, if it has one. It may be written 20260131."""
+    days = re.findall(r"/ds=(\d{4})-?(\d\d)-?(\d\d)(?=/)", path)
+    return ["-".join(day) for day in days[-1:]]

@@ -10,6 +10,7 @@ from py4j.protocol import Py4JError
 from pyspark.errors import PySparkException
 from pyspark.sql import DataFrame, SparkSession
 
+from timeloom.pipeline.config.join import ReadSettings
 from timeloom.pipeline.config.source import SourceSettings
 from timeloom.pipeline.errors import DataError, UsageError, listing
 from timeloom.pipeline.formats.schema import TimelineManifest
@@ -38,12 +39,14 @@ from timeloom.pipeline.storage.location import Location, PathLike, is_url
 from timeloom.pipeline.text_files.content import encoding_in
 
 _NO_CONNECTOR = re.compile("DATA_SOURCE_NOT_FOUND|Failed to find data source")
+_Stored = SourceSettings | ReadSettings
+"""Settings that have a table's `format` and `options`."""
 
 
 def open_table(
     spark: SparkSession,
     source: PathLike | DataFrame,
-    settings: SourceSettings,
+    settings: _Stored,
     expected: Collection[str],
     dates: Dates,
 ) -> RawTable:
@@ -83,7 +86,7 @@ def _manifest_of(frame: DataFrame) -> TimelineManifest | None:
 
 
 def _open_path(
-    spark: SparkSession, url: str, settings: SourceSettings, expected: Collection[str], dates: Dates
+    spark: SparkSession, url: str, settings: _Stored, expected: Collection[str], dates: Dates
 ) -> RawTable:
     wanted = FORMATS.get(f".{settings.format.lower()}", settings.format) if settings.format else None
     place = _reachable(spark, url, wanted)
@@ -110,7 +113,7 @@ def _open_path(
         _refuse_unpublished(table, chosen, place)
     others = sorted({str(file.location) for file in found.files} - {str(file.location) for file in chosen})
     notes = [f"files that are not {format} are left out: {listing(others, 3)}"] if others else []
-    return replace(table, notes=(*table.notes, *notes))
+    return replace(table, notes=(*table.notes, *notes), last_day=found.last_day)
 
 
 def _reachable(spark: SparkSession, url: str, wanted: str | None) -> Location | None:
@@ -125,9 +128,7 @@ def _reachable(spark: SparkSession, url: str, wanted: str | None) -> Location | 
         return None
 
 
-def _through_connector(
-    spark: SparkSession, url: str, settings: SourceSettings, refusal: LakeTableError
-) -> RawTable:
+def _through_connector(spark: SparkSession, url: str, settings: _Stored, refusal: LakeTableError) -> RawTable:
     """Read a whole lake table with Spark's connector for its format, or say which JAR is missing."""
     if not refusal.is_root or settings.format:
         raise refusal

@@ -58,6 +58,8 @@ class RawTable:
     notes: tuple[str, ...] = ()
     is_json: bool = False
     """Whether it is JSON, in which a column that no row has a value for may not be there at all."""
+    last_day: str | None = None
+    """The latest of its `ds=` folders, opened or not, if Timeloom listed its files."""
 
     def fields(self) -> list[RawColumn]:
         own = (field for field in self.frame.schema if field.name not in (FAULT, LINE))

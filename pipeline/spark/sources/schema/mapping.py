@@ -20,7 +20,7 @@ OURS = {column.name: column for column in columns("discrete")}
 OURS_FOR_SLATES = {column.name: column for column in columns("slate")}
 SLATE_SIGNS = ("candidates", "slate")
 
-_ROW_NUMBERS = re.compile(r"_.*|Unnamed: \d+")
+ROW_NUMBERS = re.compile(r"_.*|Unnamed: \d+")
 _USUAL_NAMES = {
     "mdp_id": r"episode|session|trajectory|user_?id|customer_?id",
     "sequence_number": r"step|seq|time|_at$|^ts$|^t$",
@@ -93,7 +93,7 @@ def map_columns(
         ours.pop("action", None)
     written = {*ours, *(["mdp_id", "sequence_number"] if settings.bandit else [])}
     kept = [name for name in dict.fromkeys(carry) if name.casefold() not in written]
-    carried = [replace(_require(table, fields, name, "to keep"), name=name) for name in kept]
+    carried = [replace(require_column(table, fields, name, "to keep"), name=name) for name in kept]
     unused = [field.name for field in fields if field.name not in taken]
     parts = (wide["features"], wide["action_features"], wide["metric_columns"], wide["id_lists"])
     mapping = ColumnMapping(ours, *parts, carried, [], has_slates)
@@ -109,7 +109,7 @@ def map_columns(
 
 
 def _may_be_feature(name: str) -> bool:
-    return name not in OURS and not _ROW_NUMBERS.fullmatch(name)
+    return name not in OURS and not ROW_NUMBERS.fullmatch(name)
 
 
 def _definitions(has_slates: bool) -> dict[str, ColumnSpec]:
@@ -169,14 +169,15 @@ def _our_columns(
     table: RawTable, fields: list[RawColumn], settings: SourceSettings, has_slates: bool
 ) -> dict[str, RawColumn]:
     mapped = {
-        ours: _require(table, fields, theirs, f"for --map {ours}") for ours, theirs in settings.map.items()
+        ours: require_column(table, fields, theirs, f"for --map {ours}")
+        for ours, theirs in settings.map.items()
     }
     claimed = {*(field.name for field in mapped.values()), *settings.features} - {"ds"}
     if has_slates:  # `clicks` may well be a count.
         claimed |= {*settings.metric_columns, *settings.id_lists} - OURS.keys()
     definitions, found = _definitions(has_slates), {}
     for name, column in definitions.items():
-        field = mapped.get(name) or _find(table, fields, name)
+        field = mapped.get(name) or find_column(table, fields, name)
         if field and (name in mapped or field.name not in claimed or column.in_log == "required"):
             found[name] = field
     if "next_state_features" in found and not settings.bandit:
@@ -186,7 +187,7 @@ def _our_columns(
     return {name: field for name, field in found.items() if name in logged and name not in ignored}
 
 
-def _find(table: RawTable, fields: list[RawColumn], name: str) -> RawColumn | None:
+def find_column(table: RawTable, fields: list[RawColumn], name: str) -> RawColumn | None:
     found = [field for field in fields if field.name == name]
     found = found or [field for field in fields if loose(field.name) == loose(name) and field.name[:1] != "_"]
     if len(found) > 1:
@@ -195,16 +196,16 @@ def _find(table: RawTable, fields: list[RawColumn], name: str) -> RawColumn | No
     return found[0] if found else None
 
 
-def _require(table: RawTable, fields: list[RawColumn], name: str, purpose: str) -> RawColumn:
+def require_column(table: RawTable, fields: list[RawColumn], name: str, purpose: str) -> RawColumn:
     """The column `name`, or an error. A dotted name may reach into a struct or a JSON object."""
-    if field := _find(table, fields, name):
+    if field := find_column(table, fields, name):
         return field
     outer, dot, inner = name.partition(".")
-    if dot and (parent := _find(table, fields, outer)):
+    if dot and (parent := find_column(table, fields, outer)):
         if parent.is_text and table.from_text:
             return RawColumn(name, F.get_json_object(parent.column, f"$.{inner}"), parent.type, in_json=True)
         if members := parent.members():
-            return replace(_require(table, members, inner, purpose), name=name)
+            return replace(require_column(table, members, inner, purpose), name=name)
     advice = did_you_mean(name, (field.name for field in fields))
     raise UsageError(f'{table.place} has no column "{name}" {purpose}. {advice}')
 
@@ -222,10 +223,10 @@ def _matching(
     chosen: dict[str, RawColumn] = {}
     for pattern in patterns:
         if any(field.name == pattern for field in fields) or not re.search(r"[*?\[]", pattern):
-            found = [_require(table, fields, pattern, f"for {key}")]
+            found = [require_column(table, fields, pattern, f"for {key}")]
         else:
             found = [field for field in unused if matches(field.name, pattern)]
-            found = [field for field in found if pattern[0] == "_" or not _ROW_NUMBERS.fullmatch(field.name)]
+            found = [field for field in found if pattern[0] == "_" or not ROW_NUMBERS.fullmatch(field.name)]
         if not found and not any(matches(name, pattern) for name in taken):
             advice = did_you_mean(pattern, (field.name for field in unused or fields))
             raise UsageError(f'no column of {table.place} matches "{pattern}" for {key}. {advice}')

@@ -43,7 +43,7 @@ class ValueProfile:
 def profile_values(rows: DataFrame, schema: InferredSchema, settings: SourceSettings) -> ValueProfile:
     """Profile `rows`: no Spark job if the types say it all, else one pass, and another for categories."""
     values = classify_values(rows, schema)
-    shapes = {} if values is None else _count_shapes(values)
+    shapes = {} if values is None else count_shapes(values)
     _check_declared([schema.categorical.name(*key) for key in shapes if key[0] in FEATURE_SPACES], settings)
     if values is None:
         return ValueProfile(settings.decimal_mark or ".", settings.date_order)
@@ -52,8 +52,8 @@ def profile_values(rows: DataFrame, schema: InferredSchema, settings: SourceSett
         key for key in categorical if (key[0], feature_id(key[1])) in schema.categorical.known.large_codes
     ]
     others = {key: counts for key, counts in shapes.items() if key not in categorical or key in large}
-    mark = settings.decimal_mark or _decimal_mark(values, others, schema.table.separator)
-    order = settings.date_order or _date_order(values, others)
+    mark = settings.decimal_mark or find_decimal_mark(values, others, schema.table.separator)
+    order = settings.date_order or find_date_order(values, others)
     notes = ["numbers are read with a decimal comma"] if mark == "," and not settings.decimal_mark else []
     if order and not settings.date_order:
         notes.append(f"dates are read with the {'day' if order == 'dmy' else 'month'} first")
@@ -67,7 +67,7 @@ def profile_values(rows: DataFrame, schema: InferredSchema, settings: SourceSett
     return ValueProfile(mark, order, is_time, ds_is_spelled_out, list(shapes), categories, notes)
 
 
-def _count_shapes(values: DataFrame) -> Shapes:
+def count_shapes(values: DataFrame) -> Shapes:
     most = 10 * MAX_FEATURES
     found = values.groupBy("space", "name", "shape").count().limit(most).collect()
     shapes: Shapes = defaultdict(Counter)
@@ -124,7 +124,7 @@ def _categories(values: DataFrame, keys: list[Key]) -> dict[Key, list[str]]:
     return found
 
 
-def _decimal_mark(values: DataFrame, shapes: Shapes, separator: str) -> DecimalMark:
+def find_decimal_mark(values: DataFrame, shapes: Shapes, separator: str) -> DecimalMark:
     counts = sum(shapes.values(), Counter())
     if mark := spellings.choose_mark(counts["point"], counts["comma"]):
         return mark
@@ -135,7 +135,7 @@ def _decimal_mark(values: DataFrame, shapes: Shapes, separator: str) -> DecimalM
     return "."
 
 
-def _date_order(values: DataFrame, shapes: Shapes) -> DateOrder | None:
+def find_date_order(values: DataFrame, shapes: Shapes) -> DateOrder | None:
     counts = sum(shapes.values(), Counter())
     advice = "Say which is meant with --set date_order=dmy or mdy."
     if counts["dmy"] and counts["mdy"]:

@@ -37,6 +37,14 @@ def classify_values(rows: DataFrame, schema: InferredSchema) -> DataFrame | None
     return rows.select(F.inline(_joined(arrays))).select("space", "name", "text", _shape().alias("shape"))
 
 
+def classify_columns(rows: DataFrame, numbers: list[RawColumn], times: list[RawColumn]) -> DataFrame:
+    """As `classify_values`, for these columns of text. It leaves out their nulls."""
+    spaces = {"numbers": numbers, "times": times}
+    arrays = [_single(space, field.name, field) for space in spaces for field in spaces[space]]
+    values = rows.select(F.inline(F.concat(*arrays))).where(F.col("text").isNotNull())
+    return values.select("space", "name", "text", _shape().alias("shape"))
+
+
 def _value_arrays(schema: InferredSchema) -> Iterator[Column]:
     for name in filter(schema.needs_parsing, schema.columns()):
         field, space, depth = schema.mapping.ours.get(name), schema.space(name), schema.depth(name)

@@ -1,0 +1,1 @@
+"""`join`: builds a log from tables of decisions, outcomes and feature snapshots."""

@@ -1,0 +1,103 @@
+"""Runs over a range of days."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from timeloom.pipeline.errors import DataError
+from timeloom.pipeline.formats.dataset import Dataset
+from timeloom.pipeline.spark import prepare
+
+START = pd.Timestamp("2026-03-01", tz="UTC")
+
+
+def day(number):
+    return f"2026-03-{number:02d}"
+
+
+def events(rng, count):
+    at = START + pd.to_timedelta(rng.integers(0, 12 * 86_400, count), "s")
+    return pd.DataFrame({"user": rng.integers(0, 30, count), "at": at, "ds": at.strftime("%Y-%m-%d")})
+
+
+def test_daily_runs_equal_a_backfill_and_open_only_their_days(stored, joined, spark, tmp_path):
+    rng = np.random.default_rng(1)
+    decisions = events(rng, 600).assign(n=range(600), action=rng.choice(["a", "b"], 600))
+    outcomes = events(rng, 300).assign(amount=rng.normal(size=300))
+    snapshots = events(rng, 200).drop(columns="at").drop_duplicates()
+    snapshots["f_x"] = rng.normal(size=len(snapshots))
+    tables = {"decisions": decisions, "outcomes": outcomes, "snapshots": snapshots}
+    source, *others = (stored(name, table, by_day=True) for name, table in tables.items())
+    settings = {"value": "amount", "window": "1d", "max_age": "2d", "snapshots": others[1]}
+    settings["outcomes"] = [others[0], {"input": others[0], "credit": "even", "prefix": "even_"}]
+
+    def run_on_its_days(number):
+        """All other files are unreadable meanwhile."""
+        needed = {"decisions": (-1, 1), "outcomes": (0, 1), "snapshots": (-3, -1)}
+        spoiled = {
+            file: file.read_bytes()
+            for name, (first, last) in needed.items()
+            for file in (tmp_path / name).glob("*/*")
+            if not f"ds={day(number + first)}" <= file.parent.name <= f"ds={day(number + last)}"
+        }
+        for file in spoiled:
+            file.write_bytes(b"not Parquet")
+        found = joined(source, f"daily/ds={day(number)}", from_ds=day(number), to_ds=day(number), **settings)
+        for file, content in spoiled.items():
+            file.write_bytes(content)
+        return found
+
+    whole, backfill = joined(source, "backfill", from_ds=day(10), **settings)
+    results, logs = zip(*map(run_on_its_days, (10, 11, 12)), strict=True)
+
+    daily = pd.concat(logs[:2]).sort_values("n", ignore_index=True)
+    pd.testing.assert_frame_equal(daily, backfill, check_exact=True)
+    mature = decisions[
+        (decisions["ds"] >= day(10)) & (decisions["at"] + pd.Timedelta("1D") <= outcomes["at"].max())
+    ]
+    assert list(backfill["n"]) == list(mature["n"])
+    for key in ("decisions", "rows", "immature_rows", "unmatched_outcomes", "rows_without_snapshot"):
+        assert sum(result[key] for result in results) == whole[key] > 0
+    for key in ("rows", "credited", "immature"):
+        assert sum(result["outcomes"][0][key] for result in results) == whole["outcomes"][0][key] > 0
+    assert (results[2]["rows"], [each["check"] for each in results[2]["problems"]]) == (0, ["all_immature"])
+
+    columns = {"mdp_id": "user", "sequence_number": "at", "reward": "amount"}
+    prepared = prepare(tmp_path / "daily", tmp_path / "data", spark=spark, map=columns, features="f_*")
+    assert (prepared["rows"], prepared["reward_sum"]) == (
+        len(mature),
+        pytest.approx(backfill["amount"].sum()),
+    )
+    assert Dataset.open(tmp_path / "data").manifest.ds_range == (day(10), day(11))
+
+    next((tmp_path / "daily" / f"ds={day(10)}").glob("*.parquet")).unlink()
+    with pytest.raises(DataError, match=r"the joined log is damaged: .* is missing"):
+        prepare(tmp_path / "daily", tmp_path / "other", spark=spark, map=columns, features="f_*")
+
+
+def test_rows_in_a_later_partition_than_their_time_are_found(stored, joined):
+    def times(*texts):
+        return pd.to_datetime([f"2026-03-{text}Z" for text in texts])
+
+    decisions = {"n": [0, 1], "user": [1, 1], "at": times("02 23:00", "03 02:00")}
+    # The partitions follow the clocks of Tokyo.
+    outcomes = {"user": [1] * 4, "at": times("01 20:00", "02 23:30", "03 20:00", "05 01:00")}
+    outcomes |= {"ds": [day(2), day(3), day(4), day(5)], "amount": [1, 2, 4, 8]}
+    outcomes["user"][2] = 2
+    decisions = {
+        name: [*values, extra]
+        for (name, values), extra in zip(decisions.items(), (2, 2, times("02 22:00")[0]), strict=True)
+    }
+
+    result, log = joined(
+        stored("decisions", decisions),
+        outcomes=stored("outcomes", outcomes, by_day=True),
+        value="amount",
+        window="1d",
+        from_ds=day(2),
+        to_ds=day(2),
+        add_ds=True,
+    )
+
+    assert log[["n", "ds", "amount"]].to_numpy().tolist() == [[0, day(2), 2], [2, day(2), 4]]
+    assert "from 0 to 1 days after" in result["notes"][0]
