@@ -11,7 +11,17 @@ from timeloom.pipeline.spark.session.session import spark_session
 from timeloom.pipeline.spark.stages import TableInput
 from timeloom.pipeline.storage.location import PathLike
 
-__all__ = ["bad_rows", "build_timeline", "prepare", "spark_session", "timeline", "to_spark", "validate"]
+__all__ = [
+    "bad_rows",
+    "build_log",
+    "build_timeline",
+    "join",
+    "prepare",
+    "spark_session",
+    "timeline",
+    "to_spark",
+    "validate",
+]
 
 class _FeatureSettings(TypedDict, total=False):
     sample_size: int
@@ -104,6 +114,48 @@ def bad_rows(
 ) -> DataFrame:
     """The rows of a log that the audit would quarantine, each with the failed checks in `reason`."""
 
+def build_log(
+    decisions: DataFrame,
+    *,
+    format: str | None = None,
+    options: Mapping[str, str] = ...,
+    decimal_mark: Literal[".", ","] | None = None,
+    date_order: Literal["dmy", "mdy"] | None = None,
+    time_zone: str = "UTC",
+    epoch_unit: Literal["d", "s", "ms", "us", "ns"] | None = None,
+    ds_column: str = "ds",
+    late_days: int = 0,
+    key: Sequence[str] | str,
+    time: str,
+    outcomes: Any = ...,
+    outcome_time: str | None = None,
+    outcome_key: Sequence[str] | str = ...,
+    outcome_id: str | None = None,
+    outcome_day: Literal["start", "end"] | None = None,
+    value: Sequence[str] | str = ...,
+    count: str | None = None,
+    event_column: str | None = None,
+    event: Sequence[str] | str = ...,
+    window: str | None = None,
+    until: str | date | None = None,
+    credit: Literal["last", "first", "even"] = "last",
+    decision_id: str | None = None,
+    without_id: Literal["key", "unmatched"] = "key",
+    snapshots: Any = ...,
+    snapshot_time: str | None = None,
+    snapshot_key: Sequence[str] | str = ...,
+    snapshot_day: Literal["start", "end"] | None = None,
+    snapshot_delay: str | None = None,
+    max_age: str | None = None,
+    from_ds: str | date | None = None,
+    to_ds: str | date | None = None,
+    add_ds: bool = False,
+    on_bad_rows: Literal["fail", "quarantine"] = "fail",
+    master: str | None = None,
+    conf: Mapping[str, Any] = ...,
+) -> DataFrame:
+    """The log that `join` writes, from DataFrames. The audit runs now; the rows are computed when used."""
+
 def build_timeline(
     log: DataFrame,
     *,
@@ -145,6 +197,51 @@ def build_timeline(
     multi_steps: int | None = None,
 ) -> DataFrame:
     """The timeline of a log, as a DataFrame. The audit runs now; the rows are computed when used."""
+
+def join(
+    decisions: TableInput,
+    output: PathLike,
+    *,
+    spark: SparkSession | None = None,
+    overwrite: bool = False,
+    format: str | None = None,
+    options: Mapping[str, str] = ...,
+    decimal_mark: Literal[".", ","] | None = None,
+    date_order: Literal["dmy", "mdy"] | None = None,
+    time_zone: str = "UTC",
+    epoch_unit: Literal["d", "s", "ms", "us", "ns"] | None = None,
+    ds_column: str = "ds",
+    late_days: int = 0,
+    key: Sequence[str] | str,
+    time: str,
+    outcomes: Any = ...,
+    outcome_time: str | None = None,
+    outcome_key: Sequence[str] | str = ...,
+    outcome_id: str | None = None,
+    outcome_day: Literal["start", "end"] | None = None,
+    value: Sequence[str] | str = ...,
+    count: str | None = None,
+    event_column: str | None = None,
+    event: Sequence[str] | str = ...,
+    window: str | None = None,
+    until: str | date | None = None,
+    credit: Literal["last", "first", "even"] = "last",
+    decision_id: str | None = None,
+    without_id: Literal["key", "unmatched"] = "key",
+    snapshots: Any = ...,
+    snapshot_time: str | None = None,
+    snapshot_key: Sequence[str] | str = ...,
+    snapshot_day: Literal["start", "end"] | None = None,
+    snapshot_delay: str | None = None,
+    max_age: str | None = None,
+    from_ds: str | date | None = None,
+    to_ds: str | date | None = None,
+    add_ds: bool = False,
+    on_bad_rows: Literal["fail", "quarantine"] = "fail",
+    master: str | None = None,
+    conf: Mapping[str, Any] = ...,
+) -> dict[str, Any]:
+    """Write a log: each decision with the outcomes that followed it, and the features that it could see."""
 
 def prepare(
     source: TableInput,
