@@ -6,7 +6,7 @@ CONDA := $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(
 HAS_JAVA := $(BIN)/python -c 'from timeloom.pipeline.spark.session.java import java_home; java_home()' 2>/dev/null
 QUICK := $(BIN)/pytest --quiet -rfE --quick -m 'not spark and not browser'
 
-.PHONY: demo quick quick-rl quick-rest test test-spark test-end-to-end test-rest lint install java docs bench bench-production
+.PHONY: demo quick quick-rl quick-rest test test-spark test-end-to-end test-rest lint install java docs bench bench-production check-airflow
 
 demo: install java
 	$(BIN)/timeloom run cartpole --output out/cartpole --overwrite
@@ -72,6 +72,13 @@ bench: install java .venv-d3rlpy/installed
 # The verdict and the default learner against known truth: make bench-production BENCH='--work out/production'.
 bench-production: install java .venv-d3rlpy/installed
 	@$(BIN)/python benchmarks/production.py $(BENCH)
+
+# Loads the manual's Airflow example with Airflow, which pins too much to share an environment.
+AIRFLOW_VENV ?= out/venv-airflow
+check-airflow:
+	$(PYTHON) -m venv $(AIRFLOW_VENV)
+	$(AIRFLOW_VENV)/bin/pip install --quiet --no-compile apache-airflow==3.3.2
+	$(AIRFLOW_VENV)/bin/python benchmarks/airflow_example.py
 
 # d3rlpy pins another Gymnasium. It gets the same torch and NumPy as Timeloom.
 .venv-d3rlpy/installed: constraints.txt

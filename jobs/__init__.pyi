@@ -27,6 +27,45 @@ class _CollectStage(TypedDict, total=False):
     policy: str | None
     temperature: float | None
 
+class _JoinStage(TypedDict, total=False):
+    format: str | None
+    options: Mapping[str, str]
+    decimal_mark: Literal[".", ","] | None
+    date_order: Literal["dmy", "mdy"] | None
+    time_zone: str
+    epoch_unit: Literal["d", "s", "ms", "us", "ns"] | None
+    ds_column: str
+    late_days: int
+    key: Sequence[str] | str
+    time: str
+    outcomes: Any
+    outcome_time: str | None
+    outcome_key: Sequence[str] | str
+    outcome_id: str | None
+    outcome_day: Literal["start", "end"] | None
+    value: Sequence[str] | str
+    count: str | None
+    event_column: str | None
+    event: Sequence[str] | str
+    window: str | None
+    until: str | date | None
+    credit: Literal["last", "first", "even"]
+    decision_id: str | None
+    without_id: Literal["key", "unmatched"]
+    snapshots: Any
+    snapshot_time: str | None
+    snapshot_key: Sequence[str] | str
+    snapshot_day: Literal["start", "end"] | None
+    snapshot_delay: str | None
+    max_age: str | None
+    from_ds: str | date | None
+    to_ds: str | date | None
+    add_ds: bool
+    on_bad_rows: Literal["fail", "quarantine"]
+    master: str | None
+    conf: Mapping[str, Any]
+    decisions: Any
+
 class _TimelineSettings(TypedDict, total=False):
     map: Mapping[str, str]
     features: Sequence[str] | str
@@ -157,6 +196,28 @@ class _PrepareSettings(TypedDict, total=False):
     split_by: str
     eval_from_ds: str | date | None
     normalization: _FeatureSettings
+
+class _ExplorationSettings(TypedDict, total=False):
+    kind: Literal["greedy", "softmax"] | None
+    temperature: float | None
+    epsilon: float | None
+    noise: float | None
+
+class _MonitorStage(TypedDict, total=False):
+    report: str | _PathLike[str] | None
+    policy: _ExplorationSettings
+    holdout: str | None
+    served: bool
+    from_ds: str | date | None
+    to_ds: str | date | None
+    ignore: Sequence[str] | str | int
+    training_data: str | _PathLike[str] | None
+    min_drift: float
+    max_skew: float
+    false_alarm_rate: float
+    max_rows: int
+    seed: int
+    model: str | _PathLike[str] | None
 
 class _NetworkSettings(TypedDict, total=False):
     hidden: Sequence[int]
@@ -331,12 +392,6 @@ class _TrainSettings(TypedDict, total=False):
     partial_episodes: Literal["drop", "keep"]
     q_weight: float
 
-class _ExplorationSettings(TypedDict, total=False):
-    kind: Literal["greedy", "softmax"] | None
-    temperature: float | None
-    epsilon: float | None
-    noise: float | None
-
 class _Guardrail(TypedDict, total=False):
     max_rise: float | str | None
     max_fall: float | str | None
@@ -374,11 +429,20 @@ class _RolloutStage(TypedDict, total=False):
     time_unit: float | None
     env: str | None
 
-class _PublishSettings(TypedDict, total=False):
+class _PublishStage(TypedDict, total=False):
     sparse: bool
     policy: _ExplorationSettings
     guardrails: Mapping[str, _Guardrail]
     output: str | _PathLike[str]
+    register_as: str | None
+
+class _LoopSettings(TypedDict, total=False):
+    days: int
+    to_ds: str | date | None
+    releases: str | _PathLike[str] | None
+    switch_days: int
+    monitor_days: int
+    hold_on: Sequence[Literal["drift", "skew", "value", "metric", "holdout"]] | str
 
 class _StudyPolicy(TypedDict, total=False):
     probabilities: Sequence[float] | None
@@ -513,19 +577,23 @@ def run(
     conf: Mapping[str, str | int | float | bool] = ...,
     input: str | None = ...,
     collect: _CollectStage | None = ...,
+    join: _JoinStage | None = ...,
     timeline: _TimelineSettings | None = ...,
     prepare: _PrepareSettings = ...,
+    monitor: _MonitorStage | None = ...,
     train: _TrainSettings = ...,
     tune: Mapping[str, Any] | None = ...,
     evaluate: _EvaluateStage = ...,
     rollout: _RolloutStage | None = ...,
-    publish: _PublishSettings | None = ...,
+    publish: _PublishStage | None = ...,
+    loop: _LoopSettings | None = ...,
 ) -> dict[str, Result]:
     """Go from a log or an environment to a model and its report, and return each stage's result by name.
 
     `config` is a YAML file, a built-in name or a mapping; `settings` are laid over it. See `RunConfig`.
     A stage whose inputs provably did not change is skipped. Replacing any other's output needs `overwrite`.
-    If a stage fails, the error's `result` has the results up to it.
+    If a stage fails, the error's `result` has the results up to it. If `monitor` has alerts, that error is
+    an `AlertError`.
     """
 
 def study(

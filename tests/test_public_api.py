@@ -46,6 +46,8 @@ PROMISED = {
     "timeloom.pipeline.spark": {
         "bad_rows": "log **settings",
         "build_timeline": "log **settings",
+        "build_log": "decisions **settings",
+        "join": "decisions output *spark= *overwrite= **settings",
         "prepare": "source output *spark= *overwrite= **settings",
         "spark_session": "master= conf= *hive= *brief= *session=",
         "timeline": "source output *spark= *overwrite= **settings",
@@ -53,6 +55,7 @@ PROMISED = {
         "validate": "source *spark= **settings",
     },
     "timeloom.rl": {
+        "AlertError": "",
         "Decision": "action probability log_row",
         "Policy": "saved",
         "Predictor": "file *seed=",
@@ -64,6 +67,7 @@ PROMISED = {
         "evaluate_scores": "scores output= *overwrite= **settings",
         "export": "model output *overwrite= *register_as= **settings",
         "load_policy": "model **exploration",
+        "monitor": "data model output= *overwrite= **settings",
         "train": "data output *overwrite= *resume= *on_metrics= **settings",
         "train_online": "env output *overwrite= *resume= *on_metrics= **settings",
     },

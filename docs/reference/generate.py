@@ -14,6 +14,7 @@ from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
 from timeloom.jobs.runs.config import PublishStage, RunConfig
+from timeloom.jobs.runs.loop_settings import LoopSettings
 from timeloom.jobs.stages.train import SparkTrainSettings
 from timeloom.pipeline.collection.recording.settings import (
     CollectSettings,
@@ -22,6 +23,7 @@ from timeloom.pipeline.collection.recording.settings import (
     RolloutSettings,
 )
 from timeloom.pipeline.config.etl import PrepareSettings, TimelineSettings, ValidateSettings
+from timeloom.pipeline.config.join import JoinSettings, OutcomeTable, SnapshotTable
 from timeloom.pipeline.config.predict import PredictSettings
 from timeloom.pipeline.config.redistribute import RedistributeSettings
 from timeloom.pipeline.features.settings import ReagentFileSettings
@@ -32,6 +34,7 @@ from timeloom.pipeline.samples.sampling import SAMPLES, generator_of
 from timeloom.pipeline.thresholds import Thresholds
 from timeloom.rl.algorithms.registry import ALGORITHMS, algorithm_class
 from timeloom.rl.cpe.settings import EvaluateSettings, ScoreSettings
+from timeloom.rl.monitoring.settings import MonitorSettings
 from timeloom.rl.serving.settings import ExportSettings
 from timeloom.rl.settings import TrainSettings
 from timeloom.rl.study.settings import StudySettings
@@ -76,6 +79,7 @@ METHODS = {
 SECTIONS: dict[str, type[BaseModel]] = {
     "collect": CollectSettings,
     "sample": SampleSettings,
+    "join": JoinSettings,
     "validate": ValidateSettings,
     "timeline": TimelineSettings,
     "prepare": PrepareSettings,
@@ -88,6 +92,7 @@ SECTIONS: dict[str, type[BaseModel]] = {
     "rollout": RolloutSettings,
     "export": ExportSettings,
     "publish": PublishStage,
+    "monitor": MonitorSettings,
     "predict": PredictSettings,
     "redistribute": RedistributeSettings,
     "study": StudySettings,
@@ -96,6 +101,7 @@ SECTIONS: dict[str, type[BaseModel]] = {
     "ReplayBuffer": ReplaySettings,
     "PrioritizedReplayBuffer": PrioritizedSettings,
     "run": RunConfig,
+    "loop": LoopSettings,
 }
 
 
@@ -118,6 +124,9 @@ def reference() -> Iterator[str]:
         yield from section(settings)
         if settings is TrainSettings:
             yield from algorithm_sections()
+        if settings is JoinSettings:
+            for name, nested in (("outcomes", OutcomeTable), ("snapshots", SnapshotTable)):
+                yield from (f"### A table of {name}", *section(nested))
         if settings is SampleSettings:
             yield from sample_sections()
     yield "## Verdict thresholds"

@@ -7,6 +7,7 @@ import argparse
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
+from timeloom.jobs.cli import join, monitor
 from timeloom.pipeline.errors import UsageError, did_you_mean
 
 _ENV = "a Gymnasium id, or module:Name"
@@ -127,6 +128,11 @@ def _export_minari(parser: _Parser) -> None:
     parser.flag("--overwrite", "replace a dataset with that id")
 
 
+def _join(parser: _Parser) -> None:
+    """build a log from tables of decisions, outcomes and feature snapshots"""
+    join.add_flags(parser)
+
+
 def _validate(parser: _Parser) -> None:
     """audit a log or a timeline"""
     parser.source()
@@ -233,6 +239,11 @@ def _predict(parser: _Parser) -> None:
     parser.flag("--split-by COLUMN", "for --scores: the unit that intervals resample")
 
 
+def _monitor(parser: _Parser) -> None:
+    """hold a later dataset against a model's training data and its report"""
+    monitor.add_flags(parser)
+
+
 def _redistribute(parser: _Parser) -> None:
     """spread each episode's delayed reward over its steps, and write the timeline"""
     parser.need("--model MODEL", "a synthetic_reward model's folder")
@@ -258,6 +269,7 @@ _COMMANDS = (
     _run,
     _collect,
     _sample,
+    _join,
     _validate,
     _timeline,
     _prepare,
@@ -268,6 +280,7 @@ _COMMANDS = (
     _rollout,
     _export,
     _predict,
+    _monitor,
     _redistribute,
     _study,
     _import_minari,

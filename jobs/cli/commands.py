@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from timeloom import jobs, pipeline, rl
+from timeloom.jobs.cli.monitor import run_monitor
 from timeloom.jobs.cli.summaries import Result
 from timeloom.jobs.config.yaml_text import parse_assignments
 from timeloom.jobs.stages.collect import collect_with_model, rollout_model
@@ -21,7 +22,8 @@ _RENAMED = {"rollout": {"policy"}, "export-minari": {"timeline", "dataset_id"}}
 _FLAGS_ONLY = {"overwrite", "resume", "data", "output"}
 """Flags that `--set` may not give: no settings class checks them, and the text "no" would count as true."""
 _COLUMN_LISTS = ("features", "action_features", "metric_columns", "id_lists", "categorical")
-_NEVER_REPLACED = {"input", "model", "scores", *_COLUMN_LISTS}
+_OF_A_JOIN = ("decisions", "outcomes", "snapshots", "key", "value", "event")
+_NEVER_REPLACED = {"input", "model", "scores", *_OF_A_JOIN, *_COLUMN_LISTS}
 
 
 def run_command(command: str, flags: dict[str, Any]) -> Result:
@@ -112,6 +114,7 @@ _COMMANDS: dict[str, Callable[..., Result]] = {
     "run": lambda **values: jobs.run(**values),
     "collect": collect_with_model,
     "sample": lambda **values: pipeline.sample(**values),
+    "join": lambda **values: spark.join(**values),
     "validate": _validate,
     "timeline": lambda input, **values: spark.timeline(input, **values),
     "prepare": lambda input, **values: spark.prepare(input, **values),
@@ -122,6 +125,7 @@ _COMMANDS: dict[str, Callable[..., Result]] = {
     "rollout": rollout_model,
     "export": lambda **values: rl.export(**values),
     "predict": lambda model, input, **values: jobs.predict(model, input, **values),
+    "monitor": run_monitor,
     "redistribute": lambda model, input, **values: jobs.redistribute(model, input, **values),
     "study": lambda **values: jobs.study(**values),
     "import-minari": lambda **values: pipeline.import_minari(**values),

@@ -13,6 +13,7 @@ from typing import Any
 from timeloom.jobs.cli.arguments import known_flags, named_words
 from timeloom.jobs.config.inputs import ARTIFACTS, TABLES_AND_FILES, named_inputs
 from timeloom.jobs.config.yaml_text import MAX_BYTES, parse_assignments, read_yaml
+from timeloom.jobs.runs.folders import KIND_BY_FOLDER
 from timeloom.pipeline.errors import TimeloomError, UsageError
 from timeloom.pipeline.storage import kinds
 from timeloom.pipeline.storage.location import Location
@@ -22,10 +23,12 @@ from timeloom.pipeline.storage.ownership import publisher_of, read_object
 _IN_ANY_OUTPUT = ("*.parquet", "*.safetensors", "_staging-*", "_quarantine", ".timeloom-lock*")
 _OUTPUTS = {
     **dict.fromkeys(("collect", "timeline", "redistribute", "import-minari"), kinds.TIMELINE),
+    "join": kinds.JOINED_LOG,
     "prepare": kinds.DATASET,
     "train": kinds.MODEL,
     "tune": kinds.TUNED_MODEL,
     "evaluate": kinds.REPORT,
+    "monitor": kinds.MONITORING,
     "predict": kinds.PREDICTIONS,
     "study": kinds.STUDY,
     "run": kinds.RUN,
@@ -107,8 +110,8 @@ def _collides(file: Location, output: str, command: str) -> bool:
     if rest is None:
         return below(output, file) is not None
     kind = _OUTPUTS.get(command)
-    if kind is kinds.RUN and rest and rest[0] in kinds.RUN_FOLDERS:
-        kind, rest = kinds.RUN_FOLDERS[rest[0]], rest[1:]
+    if kind is kinds.RUN and rest and rest[0] in KIND_BY_FOLDER:
+        kind, rest = KIND_BY_FOLDER[rest[0]], rest[1:]
     if not (rest and kind):
         return True
     taken = (kind.manifest, *kind.files, *kind.folders, *_IN_ANY_OUTPUT)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from timeloom.jobs.cli import join, monitor
 from timeloom.pipeline.errors import listing
 from timeloom.pipeline.formats.problems import example_line
 
@@ -194,7 +195,9 @@ def _rollout(result: Result) -> Lines:
 
 
 def _export(result: Result) -> Lines:
-    if result["published"]:
+    if result.get("skipped"):
+        yield f"Model {result['model_id']} is already published at {result['output']}"
+    elif result["published"]:
         yield f"Wrote model {result['model_id']} to {result['output']} ({result['bytes']:,} bytes)"
         yield from result["notes"]
     else:
@@ -224,12 +227,18 @@ def _study(result: Result) -> Lines:
     yield f"{result['runs']:,} runs{resumed}. Every setting and estimator is in {result['page']}"
 
 
+def _loop(result: Result) -> Lines:
+    published = f"model {found}" if (found := result["published_before"]) else "no model"
+    yield f"The days from {result['from_ds']} to {result['to_ds']}; {published} is published"
+
+
 def _run(results: Result) -> Lines:
     for stage, result in results.items():
         if stage == "error" or "error" in result:  # The message says what there is to say.
             continue
         yield f"{stage}{' (unchanged, skipped)' if result.get('skipped') else ''}"
-        yield from _indented(_SUMMARIES[stage](result))
+        why = result.get("unmonitored")
+        yield from _indented([f"Nothing is monitored: {why}"] if why else _SUMMARIES[stage](result))
     truth, report = results.get("rollout", {}), results.get("evaluate", {})
     if "mean_return" in truth and (other := _discounting_mismatch(truth, report)):
         yield f"The rollout has another {other} than the report, so their values cannot be compared"
@@ -297,6 +306,8 @@ _SUMMARIES: dict[str, Callable[[Result], Iterable[str]]] = {
     "collect": _collect,
     "sample": _collect,
     "import-minari": _collect,
+    "join": join.summary,
+    "loop": _loop,
     "validate": _audit,
     "timeline": _timeline,
     "redistribute": _timeline,
@@ -309,6 +320,7 @@ _SUMMARIES: dict[str, Callable[[Result], Iterable[str]]] = {
     "export": _export,
     "publish": _export,
     "predict": _predict,
+    "monitor": monitor.summary,
     "study": _study,
     "scripts": lambda result: [result["folder"]],
 }

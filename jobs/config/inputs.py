@@ -5,8 +5,21 @@ from typing import Any
 
 from timeloom.pipeline.redaction import FREE_FORM
 
-ARTIFACTS = ("data", "model", "baseline", "policy", "require", "warm_start", "path")
-TABLES_AND_FILES = ("input", "dataset", "scores", "space", "reagent_file", "reagent_action_file")
+ARTIFACTS = (
+    "data",
+    "model",
+    "baseline",
+    "policy",
+    "require",
+    "report",
+    "training_data",
+    "warm_start",
+    "path",
+)
+TABLES_AND_FILES = (
+    *("input", "dataset", "scores", "decisions", "outcomes", "snapshots"),
+    *("space", "reagent_file", "reagent_action_file"),
+)
 _NOT_PATHS = ("logged", "tabular", "linear", "mlp", "conv")
 """Values of `baseline` and of a study's `model` that are keywords, not paths."""
 

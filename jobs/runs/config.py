@@ -1,26 +1,32 @@
 """The config of `run`: one section for each stage, with that stage's own settings."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import Field, PositiveFloat, model_validator
+from pydantic import Field, PositiveFloat, field_serializer, model_validator
 
 from timeloom.jobs.config.yaml_text import config_file, read_yaml
+from timeloom.jobs.runs.loop_settings import LoopSettings, shifted, yesterday
 from timeloom.jobs.stages.tune import check_search
 from timeloom.pipeline.collection.recording.settings import CollectSettings, Count, RolloutSettings
 from timeloom.pipeline.config.etl import PrepareSettings, TimelineSettings
+from timeloom.pipeline.config.join import JoinSettings
 from timeloom.pipeline.errors import UsageError
 from timeloom.pipeline.settings import Seed, Settings, merged, parse_settings
 from timeloom.pipeline.storage.location import PathLike
 from timeloom.rl.algorithms.registry import check_settings, is_policy
 from timeloom.rl.cpe.settings import EvaluateSettings
-from timeloom.rl.serving.settings import PublishSettings
+from timeloom.rl.monitoring.settings import MonitorSettings
+from timeloom.rl.serving.settings import ONNX, PublishSettings
+from timeloom.rl.serving.settings import Path as PathText
 from timeloom.rl.tracking.commands import check_registry
 from timeloom.rl.tuning.settings import TuneSettings
 
 _BUILT_IN = Path(__file__).parent / "built_in"
 _OF_A_POLICY = ("evaluate", "rollout", "publish")
+_ON_SPARK = ("join", "timeline", "prepare")
 
 
 class CollectStage(CollectSettings):
@@ -34,6 +40,24 @@ class CollectStage(CollectSettings):
     """The path of the model that acts. By default actions are uniformly random."""
     temperature: PositiveFloat | None = None
     """Sample actions from the softmax of that model's scores, at this temperature."""
+
+
+class JoinStage(JoinSettings):
+    """The `join` section of a run."""
+
+    decisions: Any
+    """The table of decisions: a path, a URL, `table:db.name` or a DataFrame."""
+
+    @field_serializer("decisions")
+    def _decisions_by_name(self, source: Any) -> str:
+        return os.fspath(source) if isinstance(source, str | os.PathLike) else "a DataFrame"
+
+
+class MonitorStage(MonitorSettings):
+    """The `monitor` section of a run."""
+
+    model: PathText | None = None
+    """The folder of the model that served the log. A `loop` knows it, and its `report`."""
 
 
 class RolloutStage(RolloutSettings):
@@ -70,10 +94,14 @@ class RunConfig(Settings):
     """The log or timeline to start from, as for `--input`."""
     collect: CollectStage | None = None
     """In place of `input`, collect a timeline from an environment."""
+    join: JoinStage | None = None
+    """In place of `input`, build the log from decisions, outcomes and snapshots."""
     timeline: TimelineSettings | None = None
     """With this section, `input` first becomes a timeline. Without it, `prepare` reads `input` itself."""
     prepare: PrepareSettings = PrepareSettings()
     """The settings of `prepare`."""
+    monitor: MonitorStage | None = None
+    """With this section, or with `loop`, the dataset is held against the model that served it."""
     train: dict[str, Any] = {}
     """The settings of `train`."""
     tune: dict[str, Any] | None = None
@@ -84,12 +112,15 @@ class RunConfig(Settings):
     """With this section, the model's true value is measured too."""
     publish: PublishStage | None = None
     """With this section, the policy is exported if it passes the gate."""
+    loop: LoopSettings | None = None
+    """With this section, the run takes a window of days, and its model must beat the published one."""
 
     @model_validator(mode="after")
     def _starts_somewhere(self) -> Self:
-        if (self.input is None) == (self.collect is None):
+        if sum(each is not None for each in (self.input, self.join, self.collect)) != 1:
             raise ValueError(
-                "a run needs either `input`, a log to read, or `collect`, an environment to play"
+                "a run needs either `input`, a log to read, or `join`, the tables to build one from, "
+                "or `collect`, an environment to play"
             )
         if self.timeline and self.collect:
             raise ValueError("`collect` already writes a timeline, so leave out the section `timeline`")
@@ -113,6 +144,41 @@ class RunConfig(Settings):
             )
         return self
 
+    @model_validator(mode="after")
+    def _can_loop(self) -> Self:
+        if not self.loop:
+            if self.monitor and not self.monitor.model:
+                raise ValueError(
+                    "`monitor` needs a `model`, or the section `loop`, which monitors the published one"
+                )
+            return self
+        if self.collect:
+            raise ValueError(
+                "a loop takes the days of a log, so give `input` or `join` in place of `collect`"
+            )
+        if not (self.publish and self.publish.output.lower().endswith(ONNX)):
+            raise ValueError(f"a loop needs `publish.output`, the {ONNX} file that the service reads")
+        fixed = dict.fromkeys(_ON_SPARK, ("from_ds", "to_ds", "eval_from_ds"))
+        for name, keys in (fixed | {"monitor": ("model", "report", "to_ds")}).items():
+            for key in keys:
+                if getattr(getattr(self, name), key, None):
+                    raise ValueError(f"a loop moves on every day, so leave out `{name}.{key}`")
+        return self
+
+    @property
+    def window(self) -> dict[str, str]:
+        """The loop's first and last day. `load_config` has fixed the last."""
+        if not (self.loop and self.loop.to_ds):
+            return {}
+        return {"from_ds": shifted(self.loop.to_ds, 1 - self.loop.days), "to_ds": self.loop.to_ds}
+
+    @property
+    def releases(self) -> str:
+        """The folder of the loop's releases."""
+        assert self.loop
+        assert self.publish
+        return self.loop.releases or f"{self.publish.output[: -len(ONNX)]}-releases"
+
     @property
     def exploration(self) -> dict[str, Any]:
         """The changes to the model's `policy` with which it is evaluated, rolled out and published."""
@@ -125,13 +191,21 @@ class RunConfig(Settings):
             return False
         if name == "train":
             return not self.evaluate.model and self.tune is None
-        return getattr(self, name) is not None
+        return getattr(self, name) is not None or (name == "monitor" and self.loop is not None)
 
     def stage(self, name: str) -> dict[str, Any]:
         """The settings that were given for a stage, over those that the stages share."""
         section = getattr(self, name)
-        own = section if isinstance(section, dict) else section.model_dump(mode="json", exclude_unset=True)
-        spark = {"master": self.master, "conf": self.conf} if name in ("timeline", "prepare") else {}
+        spark = {"master": self.master, "conf": self.conf} if name in _ON_SPARK else {}
+        if name == "join":  # It has no seed, and its tables may be DataFrames.
+            days = self.window and self.window | {"add_ds": True}
+            return merged(spark, days, {key: getattr(section, key) for key in section.model_fields_set})
+        own = (
+            section.model_dump(mode="json", exclude_unset=True) if isinstance(section, Settings) else section
+        )
+        own = dict(own or {})
+        if name == next(filter(self.has_stage, _ON_SPARK)):
+            own |= self.window
         if name == "evaluate" and self.publish and self.publish.guardrails:  # So that the report shows them.
             own |= self.publish.model_dump(mode="json", exclude_unset=True, include={"guardrails"})
         if name == "evaluate" and self.exploration:
@@ -151,8 +225,11 @@ def load_config(config: PathLike | Mapping[str, Any], overrides: Mapping[str, An
     sections = RunConfig.model_fields.keys() - {"seed", "master", "input"}
     given = {key: {} if value is None and key in sections else value for key, value in given.items()}
     checked = parse_settings(RunConfig, merged(given, overrides))
+    if checked.loop and not checked.loop.to_ds:  # Once, since a run may last past midnight.
+        checked = checked.model_copy(update={"loop": checked.loop.model_copy(update={"to_ds": yesterday()})})
     check_settings(checked.train, "train.")
-    check_registry(checked.publish and checked.publish.register_as, "publish.register_as")
+    if checked.publish:
+        check_registry(checked.publish.register_as, "publish.register_as")
     if checked.tune is not None:
         own = {key: value for key, value in checked.tune.items() if key in TuneSettings.model_fields}
         shared = merged(checked.train, {key: checked.tune[key] for key in checked.tune.keys() - own.keys()})

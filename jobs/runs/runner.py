@@ -1,6 +1,7 @@
 """`run`: every stage, from one config."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
@@ -10,23 +11,33 @@ from timeloom import pipeline, rl
 from timeloom.jobs.config.inputs import named_inputs
 from timeloom.jobs.runs.cache import Result, StageCache, fingerprint
 from timeloom.jobs.runs.config import RunConfig, load_config
+from timeloom.jobs.runs.folders import RunFolders
+from timeloom.jobs.runs.joining import join_stage, with_joined_columns
+from timeloom.jobs.runs.loop import Turn, taking_turn
+from timeloom.jobs.runs.outputs import check_outputs
 from timeloom.jobs.stages.collect import collect_with_model
 from timeloom.jobs.stages.tune import read_space, tune
 from timeloom.pipeline import spark
-from timeloom.pipeline.errors import DataError, TimeloomError, UsageError
+from timeloom.pipeline.errors import DataError, TimeloomError
 from timeloom.pipeline.formats.dataset import DatasetManifest
 from timeloom.pipeline.formats.schema import TimelineManifest
 from timeloom.pipeline.progress import log
-from timeloom.pipeline.storage.artifacts import Manifest, check_output, read_manifest, reserved
-from timeloom.pipeline.storage.kinds import RUN, RUN_FOLDERS
+from timeloom.pipeline.storage.artifacts import read_manifest, reserved
+from timeloom.pipeline.storage.kinds import RUN
 from timeloom.pipeline.storage.location import Location, PathLike
-from timeloom.pipeline.storage.overlap import below, check_apart
 from timeloom.rl.cpe.policies.loading import form_of, is_stored
 from timeloom.rl.models.files import ModelManifest
+from timeloom.rl.monitoring.alerts import AlertError, raise_alerts
 from timeloom.rl.report.schema import Report
 from timeloom.rl.tracking.commands import record_settings, record_stage, tracked
 from timeloom.rl.training.run_directory.checkpoints import CHECKPOINT, RUN_DIRECTORY, latest_checkpoint
-from timeloom.rl.training.run_directory.directory import check_model_output
+
+Stage = Callable[[dict[str, Result]], Result]
+
+_HELD = (
+    "Nothing was trained on this log, and the published policy stays. If the change is meant, run once with "
+    "--set loop.hold_on=[], or list the feature in monitor.ignore."
+)
 
 
 @tracked("run")
@@ -37,69 +48,69 @@ def run(
 
     `config` is a YAML file, a built-in name or a mapping; `settings` are laid over it. See `RunConfig`.
     A stage whose inputs provably did not change is skipped. Replacing any other's output needs `overwrite`.
-    If a stage fails, the error's `result` has the results up to it.
+    If a stage fails, the error's `result` has the results up to it. If `monitor` has alerts, that error is
+    an `AlertError`.
     """
     checked, folder = load_config(config, settings), Location.of(output)
     record_settings(checked)
-    with reserved(folder, RUN.manifest, [checked.input]):
+    folders, given = RunFolders.under(folder), checked.model_dump(exclude_unset=True)
+    with reserved(folder, RUN.manifest, [checked.input, *named_inputs(given.get("join"))]):
         cache = StageCache(folder, overwrite)
-        _check_outputs(checked, folder)
-        return _run_stages(checked, cache, folder)
+        check_outputs(checked, folders)
+        with taking_turn(checked, folders) as turn:
+            return _run_stages(_stages(checked, cache, folders, turn), folders, turn)
 
 
-def _check_outputs(config: RunConfig, folder: Location) -> None:
-    """Refuse at the start what a later stage would refuse to write."""
-    timeline, dataset, model, report = (folder / name for name in RUN_FOLDERS)
-    makes_timeline = bool(config.collect or config.timeline)
-    outputs: list[tuple[Location, type[Manifest]]] = [(dataset, DatasetManifest)]
-    outputs += [(model, ModelManifest)] if (makes_model := not config.evaluate.model) else []
-    outputs += [(timeline, TimelineManifest)] if makes_timeline else []
-    outputs += [(report, Report)] if config.has_stage("evaluate") else []
-    given = config.model_dump(exclude_unset=True)
-    baselines = named_inputs(given, ("baseline",))
-    if makes_model and any(below(each, model) == () for each in baselines):
-        raise UsageError(
-            f"the baseline {model} is the model that this run replaces. Copy it elsewhere and give the copy, "
-            "or give the run another output."
-        )
-    for output, manifest in outputs:
-        # The run's previous model may collect and be the warm start: it is read before it is replaced.
-        inputs = [each for each in named_inputs(given) if below(each, model) != () or each == config.input]
-        check_apart(output, inputs, manifest.file_name)
-        if manifest is ModelManifest:
-            check_model_output(output, overwrite=True, resume=False)
-        else:
-            check_output(output, manifest, overwrite=True)
-    if config.publish:
-        check_apart(config.publish.output, named_inputs(given))
-
-
-def _run_stages(config: RunConfig, cache: StageCache, folder: Location) -> dict[str, Result]:
-    timeline, dataset, model, report = (folder / name for name in RUN_FOLDERS)
-    results: dict[str, Result] = {}
-    source = timeline.url if config.collect or config.timeline else str(config.input)
-    stages: dict[str, Callable[[], Result]] = {
-        "collect": lambda: _collect(config, cache, timeline),
-        "timeline": lambda: _timeline(config, cache, timeline),
-        "prepare": lambda: _prepare(config, cache, source, dataset),
-        "train": lambda: _train(config, cache, dataset, model),
-        "tune": lambda: _tune(config, cache, dataset, model),
-        "evaluate": lambda: _evaluate(config, cache, dataset, model, report),
-        "rollout": lambda: _rollout(config, model, results["evaluate"]),
-        "publish": lambda: _publish(config, model, report),
+def _stages(config: RunConfig, cache: StageCache, folders: RunFolders, turn: Turn | None) -> dict[str, Stage]:
+    """Each stage, in order, as a function of the earlier ones' results."""
+    joined, timeline, dataset, monitor, model, report = folders
+    evaluate, publish = partial(_evaluate, config, cache, dataset, model, report), partial(_publish, config)
+    stages: dict[str, Stage] = {
+        "loop": lambda _: turn.described() if turn else {},
+        "collect": lambda _: _collect(config, cache, timeline),
+        "join": lambda _: join_stage(config, cache, joined),
+        "timeline": lambda _: _timeline(config, cache, folders),
+        "prepare": lambda _: _prepare(config, cache, folders),
+        "monitor": lambda _: turn.monitor() if turn else _monitor(config, dataset, monitor),
+        "train": lambda _: _train(config, cache, dataset, model),
+        "tune": lambda _: _tune(config, cache, dataset, model),
+        "evaluate": lambda _: turn.evaluate(evaluate) if turn else evaluate(None),
+        "rollout": lambda results: _rollout(config, model, results["evaluate"]),
+        "publish": lambda _: turn.publish(publish) if turn else publish(model, report),
     }
-    outputs = {"train": model, "tune": model, "evaluate": report}
-    for name in filter(config.has_stage, stages):
+    return {name: stage for name, stage in stages.items() if config.has_stage(name)}
+
+
+def _run_stages(stages: dict[str, Stage], folders: RunFolders, turn: Turn | None) -> dict[str, Result]:
+    results: dict[str, Result] = {}
+    outputs = dict.fromkeys(("train", "tune"), folders.model) | {"monitor": folders.monitor}
+    outputs["evaluate"] = folders.report
+    for name, stage in stages.items():
         try:
-            results[name] = stages[name]()
+            results[name] = stage(results)
+            if name == "evaluate" and turn:
+                outputs[name] = turn.report
         except TimeloomError as error:
             results[name] = error.result | {"error": str(error)}
             error.result = results
+            if isinstance(error, rl.RefusedError):  # An alert is the more urgent news.
+                _raise_alerts(results, f"Besides, {error}")
             raise
         finally:
             if name in results:
                 record_stage(name, results[name], outputs.get(name), f"{name}.")
+        if name == "monitor" and turn and turn.holds(results[name]):
+            _raise_alerts(results, _HELD)
+    _raise_alerts(results)
     return results
+
+
+def _raise_alerts(results: dict[str, Result], *further: str) -> None:
+    try:
+        if "monitor" in results:
+            raise_alerts(results["monitor"])
+    except AlertError as error:
+        raise AlertError("\n".join([str(error), *further]), results) from None
 
 
 def _collect(config: RunConfig, cache: StageCache, output: Location) -> Result:
@@ -115,25 +126,42 @@ def _collect(config: RunConfig, cache: StageCache, output: Location) -> Result:
     return cache.stage("collect", output, TimelineManifest, inputs, work)
 
 
-def _timeline(config: RunConfig, cache: StageCache, output: Location) -> Result:
-    settings, source = config.stage("timeline"), str(config.input)
+def _timeline(config: RunConfig, cache: StageCache, folders: RunFolders) -> Result:
+    source, settings, digest = _log(config, "timeline", folders)
 
     def work(_: bool) -> Result:
-        return spark.timeline(source, output.url, overwrite=True, **settings)
+        return spark.timeline(source, folders.timeline.url, overwrite=True, **settings)
 
-    inputs = [settings, fingerprint(source, output.parent)]
-    return cache.stage("timeline", output, TimelineManifest, inputs, work)
+    return cache.stage("timeline", folders.timeline, TimelineManifest, [settings, digest], work)
 
 
-def _prepare(config: RunConfig, cache: StageCache, source: str, output: Location) -> Result:
-    settings, features = config.stage("prepare"), config.prepare.normalization
-    files = (source, features.reagent_file, features.reagent_action_file)
+def _prepare(config: RunConfig, cache: StageCache, folders: RunFolders) -> Result:
+    output, features = folders.dataset, config.prepare.normalization
+    if config.collect or config.timeline:
+        source, settings = folders.timeline.url, config.stage("prepare")
+        digest = fingerprint(source)
+    else:
+        source, settings, digest = _log(config, "prepare", folders)
 
     def work(_: bool) -> Result:
         return spark.prepare(source, output.url, overwrite=True, **settings)
 
-    inputs = [settings, *(fingerprint(file, output.parent) for file in files)]
+    files = (features.reagent_file, features.reagent_action_file)
+    inputs = [settings, digest, *(fingerprint(file, output.parent) for file in files)]
     return cache.stage("prepare", output, DatasetManifest, inputs, work)
+
+
+def _log(config: RunConfig, reader: str, folders: RunFolders) -> tuple[str, dict[str, Any], str | None]:
+    """The log, the settings of its `reader`, and its digest. A loop reads too little of it to hash it all."""
+    source, settings = config.input or folders.log.url, config.stage(reader)
+    if config.join:
+        settings = with_joined_columns(settings, config, folders.log)
+    return source, settings, None if config.loop else fingerprint(source, folders.log.parent)
+
+
+def _monitor(config: RunConfig, dataset: Location, output: Location) -> Result:
+    settings = config.stage("monitor")
+    return rl.monitor(dataset.url, settings.pop("model"), output.url, overwrite=True, **settings)
 
 
 def _train(config: RunConfig, cache: StageCache, dataset: Location, output: Location) -> Result:
@@ -182,11 +210,18 @@ def _can_resume(model: Location) -> bool:
 
 
 def _evaluate(
-    config: RunConfig, cache: StageCache, dataset: Location, model: Location, output: Location
+    config: RunConfig,
+    cache: StageCache,
+    dataset: Location,
+    model: Location,
+    output: Location,
+    published: str | None,
 ) -> Result:
     settings = config.stage("evaluate")
+    if published:
+        settings["baseline"] = published
     given = settings.pop("model", None) or model.url
-    policies = [*([given] if isinstance(given, str) else given), config.evaluate.baseline]
+    policies = [*([given] if isinstance(given, str) else given), published or config.evaluate.baseline]
     dataset_id = read_manifest(dataset, DatasetManifest).dataset_id
     inputs = [settings, dataset_id, *map(_policy_digest, policies)]
 

@@ -26,6 +26,7 @@ from timeloom.rl.provenance.training_overlap import Origins, find_overlap
 from timeloom.rl.report.publishing import publish_report
 from timeloom.rl.report.schema import Exploration, Report
 from timeloom.rl.report.wording import no_exploration
+from timeloom.rl.tracking.commands import record_unwritten_page, tracked
 
 MAX_MAGNITUDE = 1e100
 _KEYS = ("mdp_id", "sequence_number")
@@ -33,6 +34,7 @@ _EXAMPLES = 5
 _ROUNDED_ONE = 1 + 1e-6
 
 
+@tracked("evaluate")
 def evaluate_scores(
     scores: Any, output: PathLike | None = None, *, overwrite: bool = False, **settings: Any
 ) -> dict[str, Any]:
@@ -54,7 +56,10 @@ def evaluate_scores(
             found = _scores(rows, replace(discounting, horizon=horizon.length))
         report = build_report([found], (), len(rows.table), chosen, holdout)
         report = report.model_copy(update={"reasons": [*report.reasons, *horizon.reasons]})
-        return publish_report(_explained(report, rows), output, overwrite)
+        report = _explained(report, rows)
+        if output is None:
+            record_unwritten_page(report)
+        return publish_report(report, output, overwrite)
 
 
 def _explained(report: Report, rows: "_Rows") -> Report:

@@ -1,5 +1,6 @@
 """An exported policy as an MLflow model: the ONNX file, the source that runs it, and no pickle."""
 
+import inspect
 import tempfile
 import zipfile
 from importlib.metadata import version
@@ -46,7 +47,7 @@ def _pack_source(file: Path) -> None:
     with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
         archive.mkdir("timeloom")
         for package in (pipeline, rl):
-            root = Path(package.__file__).parent
+            root = Path(inspect.getfile(package)).parent
             for source in sorted(root.rglob("*.py")):
                 archive.write(source, f"{package.__name__.replace('.', '/')}/{source.relative_to(root)}")
 

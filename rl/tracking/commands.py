@@ -86,7 +86,9 @@ def record_stage(stage: str, result: Mapping[str, Any], output: Location | None,
             record.add_settings(add_stage(record, stage, result, output), prefix)
 
 
-def record_unwritten_page(report: "Report", dataset: "DatasetManifest", model: "SavedModel | None") -> None:
+def record_unwritten_page(
+    report: "Report", dataset: "DatasetManifest | None" = None, model: "SavedModel | None" = None
+) -> None:
     """Add the page of a report that has no output folder."""
     if record := current_record():
         from timeloom.rl.report.evaluation import report_html

@@ -92,7 +92,9 @@ def test_validate_reports_faults_in_both_forms(timeloom, spark):
     assert 'mdp_id "a", sequence_number 2' in as_text.out
 
 
-@pytest.mark.parametrize("command", ["validate", "timeline", "prepare", "predict", "redistribute", "train"])
+@pytest.mark.parametrize(
+    "command", ["join", "validate", "timeline", "prepare", "predict", "redistribute", "train"]
+)
 def test_each_spark_command_has_a_script_to_submit(timeloom, command, monkeypatch, capsys):
     script = Path(timeloom("scripts").out.strip()) / f"{command}.py"
     monkeypatch.setattr(sys, "argv", [str(script), "--help"])

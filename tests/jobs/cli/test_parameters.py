@@ -9,10 +9,12 @@ from timeloom.jobs.cli.arguments import _parsers
 from timeloom.jobs.cli.commands import run_command
 from timeloom.pipeline import UsageError, spark
 from timeloom.pipeline.formats.dataset import SPLITS, DatasetManifest
+from timeloom.pipeline.formats.joined import JoinedLogManifest
 from timeloom.pipeline.formats.predictions import PredictionsManifest
 from timeloom.pipeline.formats.schema import TimelineManifest
 from timeloom.pipeline.storage.kinds import DATASET, KINDS, MODEL
 from timeloom.rl.models.files import ModelManifest
+from timeloom.rl.monitoring.schema import Monitoring
 from timeloom.rl.report.schema import Report
 from timeloom.rl.study.results import StudyManifest
 from timeloom.rl.training.run_directory.checkpoints import RUN_DIRECTORY
@@ -21,6 +23,7 @@ FUNCTIONS = {
     "run": [jobs.run],
     "collect": [pipeline.collect],
     "sample": [pipeline.sample],
+    "join": [spark.join],
     "validate": [spark.validate],
     "timeline": [spark.timeline],
     "prepare": [spark.prepare],
@@ -30,6 +33,7 @@ FUNCTIONS = {
     "evaluate": [rl.evaluate, rl.evaluate_scores],
     "rollout": [pipeline.rollout],
     "export": [rl.export],
+    "monitor": [rl.monitor],
     "predict": [jobs.predict],
     "redistribute": [jobs.redistribute],
     "study": [jobs.study],
@@ -50,6 +54,7 @@ def test_set_cannot_reach_a_parameter_that_is_no_flag(command):
 
 def test_the_guards_know_the_names_that_writers_use():
     manifests = (TimelineManifest, DatasetManifest, ModelManifest, Report, StudyManifest, PredictionsManifest)
+    manifests += (JoinedLogManifest, Monitoring)
     written = {manifest.model_fields["kind"].default: manifest.file_name for manifest in manifests}
     assert written == {name: kind.manifest for name, kind in KINDS.items()}
     assert DATASET.folders == SPLITS

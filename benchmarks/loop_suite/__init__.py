@@ -1,0 +1,1 @@
+"""A simulated product for the daily loop."""
