@@ -68,6 +68,8 @@ class Thresholds(Record):
     step_error: float = 0.04
     """The error, in mean absolute TD errors, allowed for each step that the policy spends in other states
     than the logger. It does not shrink with the log, since no basis holds all of a value model's error."""
+    shift_error: float = 0.35
+    """Of what other states add to a metric, the error allowed if the policy changes every decision."""
     time_scale: float = 10
     """The value model's error in a function of the time alone, over `value_error`. It is large, as a log
     shows every step often, and so each can be balanced almost exactly."""

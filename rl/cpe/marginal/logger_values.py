@@ -33,6 +33,11 @@ class LoggedSteps:
     outcomes: Floats
     """The reward, then each metric."""
 
+    def head(self, rows: int) -> "LoggedSteps":
+        """The first episodes, with about so many rows."""
+        count = (episodes := self.episodes.head(rows)).rows
+        return LoggedSteps(episodes, self.states[:count], self.actions[:count], self.outcomes[:count])
+
     def sample(self, inputs: Inputs, target: Floats) -> Sample:
         episodes = self.episodes
         held_out = np.repeat(episodes.unit % _HELD_OUT_UNITS == 0, episodes.lengths)

@@ -1,7 +1,7 @@
 """All that `drl` learns from the training episodes, and what it keeps of each held-out row."""
 
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -10,8 +10,10 @@ from timeloom.rl.cpe.checks import FailedCheck
 from timeloom.rl.cpe.data.discounting import Floats, Ints
 from timeloom.rl.cpe.data.episodes import Episodes
 from timeloom.rl.cpe.marginal.basis import Basis
+from timeloom.rl.cpe.marginal.choices import Choices
 from timeloom.rl.cpe.marginal.logger_values import LoggedSteps, LoggerValues, fit_logger_values
 from timeloom.rl.cpe.marginal.noise import NoiseModel, check_noise, check_surprises
+from timeloom.rl.cpe.marginal.own_values import OwnValues
 from timeloom.rl.cpe.marginal.regression import Inputs, Regression
 from timeloom.rl.cpe.marginal.responses import (
     Ranks,
@@ -19,32 +21,16 @@ from timeloom.rl.cpe.marginal.responses import (
     innovations,
     main_entries,
     responding_features,
+    surprising_moves,
 )
 from timeloom.rl.cpe.marginal.sequences import is_complete
 
 _LEAST_PROBABILITY = 0.02
 """The effect of an action that the policy takes less often is not computed, and counts as 0."""
-_USUAL_FEATURES = 2
+_USUAL_FEATURES, _TESTED_MOVES = 2, 4
+_DECIDED = 0.001
+"""The most of a metric's variance that a fit may leave, if the metric is to count as free of noise."""
 _ROWS_AT_ONCE = 8192
-
-
-@dataclass(frozen=True)
-class Choices:
-    """Rows with a policy's view of their choices."""
-
-    states: Inputs
-    raw: Inputs
-    """The dense features as they were logged."""
-    elapsed: Floats
-    vectors: Inputs
-    """[rows, choices, action entries]"""
-    logged: Ints
-    policy: Inputs
-    """[rows, choices] A row of zeros leaves the choice to the logger."""
-
-    @cached_property
-    def taken(self) -> Inputs:
-        return np.asarray(self.vectors[np.arange(len(self.logged)), self.logged])
 
 
 @dataclass(frozen=True)
@@ -56,7 +42,8 @@ class OutputModels:
     """[training rows] Its TD errors."""
     noise: NoiseModel
     td_size: float
-    """The mean absolute TD error."""
+    td_spread: float
+    """The mean absolute TD error, and their standard deviation."""
     order: Ints
     """The responding features, by how much the value depends on them."""
     unexplained: Floats
@@ -77,8 +64,10 @@ class PolicyModels:
     """What is learned of one policy."""
 
     usual_actions: tuple[Regression, ...]
-    hides_state: list[bool]
-    """For the reward and any metrics, whether the Markov test fails."""
+    hides_state: dict[int, bool]
+    """For each output that it is scored on, whether the Markov test fails."""
+    own_values: dict[int, OwnValues] = field(default_factory=dict)
+    """For the metrics, in episodes of several steps."""
 
 
 class MarginalModels:
@@ -108,29 +97,38 @@ class MarginalModels:
             self._outputs[output] = self._fit(output)
         return self._outputs[output]
 
-    def for_policy(self, rows: Choices, ratios: Floats, outputs: range) -> PolicyModels:
+    def for_policy(self, rows: Choices, ratios: Floats, outputs: Iterable[int]) -> PolicyModels:
         """From a policy's choices in `steps`, and its action ratios there."""
         own = np.einsum("rc,rce->re", rows.policy, rows.vectors[..., self._entries])
         vectors = np.where(rows.policy.sum(1, keepdims=True) > 0, own, rows.taken[:, self._entries])
         departures = (ratios - 1)[:, None]  # An innovation too: what the policy changes in each context.
-        is_hidden = [
-            each.hides_state
-            or (each.unexplained.size > 0 and hides_state(self.steps.episodes, departures, each.unexplained))
-            for each in map(self.output, outputs)
-        ]
-        return PolicyModels(self._fit_usual(vectors), is_hidden)
+        steps, usual, is_hidden = self.steps, self._fit_usual(vectors), {}
+        for output in outputs:
+            each = self.output(output)
+            is_hidden[output] = each.hides_state or (
+                each.unexplained.size > 0 and hides_state(steps.episodes, departures, each.unexplained)
+            )
+        if self._innovations is None or not (metrics := sorted(is_hidden.keys() - {0})):
+            return PolicyModels(usual, is_hidden)
+        kinds = _predict(usual, self._fixed_inputs(rows.raw, rows.elapsed))
+        own_values = {
+            x: OwnValues.fit(self.output(x).logger, steps, x, rows, kinds, ratios, self._seed)
+            for x in metrics
+        }
+        return PolicyModels(usual, is_hidden, own_values)
 
     def describe(self, rows: Choices, policy: PolicyModels) -> dict[str, Inputs]:
         """What `DescribedRows` needs of some held-out rows, as arrays of [rows, ...]."""
         ranks, fixed = self._responding(rows.raw), self._fixed_inputs(rows.raw, rows.elapsed)
         states, usual = np.hstack([rows.states, ranks]), _predict(self._usual_actions, fixed)
-        found = {
-            "usual actions": usual,
-            "departures": _predict(policy.usual_actions, fixed) - usual,
-            "ranks": ranks,
-        }
+        kinds = _predict(policy.usual_actions, fixed)
+        found = {"usual actions": usual, "departures": kinds - usual, "ranks": ranks}
+        for output, values_of_policy in policy.own_values.items():
+            found |= {
+                f"own {k} {output}": v for k, v in values_of_policy.describe(states, rows, kinds).items()
+            }
         row, choice = np.nonzero(rows.policy >= _LEAST_PROBABILITY)
-        for output in range(len(policy.hides_state)):
+        for output in policy.hides_state:
             own, effects = self.output(output), np.zeros(rows.policy.shape)
             values = own.logger.values(states, rows.elapsed)
             if len(row):
@@ -158,8 +156,9 @@ class MarginalModels:
         noise = NoiseModel.fit(residuals[known], actions, steps.actions.shape[1], numbers)
         slopes = np.linalg.lstsq(ranks - ranks.mean(0), level - level.mean(), 1e-3)[0]
         order, size = np.argsort(-np.abs(slopes), kind="stable"), float(np.abs(errors[known]).mean())
+        fitted = logger, errors, noise, size, float(errors.std()), order
         if self._innovations is None:
-            return OutputModels(logger, errors, noise, size, order, np.empty((episodes.rows, 0)), False, None)
+            return OutputModels(*fitted, np.empty((episodes.rows, 0)), False, None)
         fixed = self._fixed_inputs(self._raw, episodes.elapsed)
         usual = _predict(self._usual_actions + self._usual_states_of(order), fixed)
         basis = Basis(episodes, level, usual, ranks[:, order], is_staged=False)
@@ -167,12 +166,24 @@ class MarginalModels:
             logger.steps_left(episodes.elapsed) ** -2
         )  # The last steps may settle a cost, as a renewal does.
         contexts = [np.ones(len(level)), level - level.mean(), self._innovations[:, self._entries[0]], late]
-        unexplained = _unexplained(episodes, basis, np.column_stack(contexts) * residuals[:, None])
+        surprises = np.column_stack(contexts) * residuals[:, None]
+        if output and self._is_decided(output, logger):
+            # The past can reach it only through the next states. Its TD errors would show every misfit.
+            surprises = surprising_moves(steps, ranks[:, order[:_TESTED_MOVES]], self._seed)
+        unexplained = _unexplained(episodes, basis, surprises)
         is_hidden = hides_state(episodes, self._innovations, unexplained)
         # A metric such as a count of messages has no noise, so the reward says what kind of task this is.
         failed = None if output else check_noise(steps.outcomes[known, 0], errors[known], residuals[known])
         failed = failed or check_surprises(residuals[known])
-        return OutputModels(logger, errors, noise, size, order, unexplained, is_hidden, failed)
+        return OutputModels(*fitted, unexplained, is_hidden, failed)
+
+    def _is_decided(self, output: int, logger: LoggerValues) -> bool:
+        """Whether the state and the action decide a metric, as they do a count of messages."""
+        steps = self.steps
+        inputs = np.hstack([logger.inputs(steps.states, steps.episodes.elapsed), steps.actions])
+        (fitted,) = steps.fit_each(inputs, steps.outcomes[:, [output]].astype(np.float32), self._seed)
+        outcome = steps.outcomes[:, output]
+        return bool(np.var(outcome - fitted(inputs)) <= _DECIDED * outcome.var())
 
     def _usual_states_of(self, order: Ints) -> tuple[Regression, ...]:
         for place in set(order[:_USUAL_FEATURES].tolist()) - set(self._usual_states):

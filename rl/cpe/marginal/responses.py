@@ -14,8 +14,8 @@ from timeloom.pipeline.thresholds import THRESHOLDS
 from timeloom.rl.cpe.data.discounting import Floats, Ints
 from timeloom.rl.cpe.data.episodes import Episodes
 from timeloom.rl.cpe.marginal.logger_values import LoggedSteps
-from timeloom.rl.cpe.marginal.regression import Inputs
-from timeloom.rl.cpe.marginal.sequences import following, mean_of_earlier, z_scores
+from timeloom.rl.cpe.marginal.regression import Inputs, fit_trees
+from timeloom.rl.cpe.marginal.sequences import following, is_complete, mean_of_earlier, z_scores
 
 _HISTORY_DECAYS = (0.5, 0.8, 0.95)
 """Past actions are summarised over about 2, 5 and 20 steps, and counted over the whole episode."""
@@ -24,6 +24,7 @@ _MAIN_ENTRIES = 2
 _RANK_ROWS, _RANK_KNOTS = 30_000, 33
 _MISSING_RANK = -0.25
 _MOST_CAUSES, _MOST_RESPONDING = 8, 48
+_LEAST_SURPRISE = 0.2
 
 
 def main_entries(actions: Inputs) -> Ints:
@@ -81,6 +82,24 @@ def responding_features(episodes: Episodes, raw: Inputs, innovations: Floats) ->
     return ranks.take(
         order[evidence[order] > _critical(changes.shape[1] * causes.shape[1], THRESHOLDS.response_alpha)]
     )
+
+
+def surprising_moves(steps: LoggedSteps, ranks: Inputs, seed: int) -> Floats:
+    """[rows, columns] What the state and the action leave unexplained of the next `ranks`, and of the end.
+
+    A little noise is added, so that a small misfit of a move that has none does not count as a finding.
+    """
+    episodes, inputs = steps.episodes, np.hstack([steps.states, steps.actions])
+    ends, goes_on = np.zeros(episodes.rows), np.ones(episodes.rows)
+    ends[episodes.last], goes_on[episodes.last] = episodes.terminal, 0
+    inputs, found = np.column_stack([inputs, episodes.elapsed.astype(np.float32)]), []
+    moves = ((each, goes_on) for each in (following(episodes, ranks) - ranks).T.astype(np.float64))
+    for target, known in chain([(ends, 1.0 * is_complete(episodes))], moves):
+        sample = steps.sample(inputs, target)
+        fitted = fit_trees(replace(sample, weight=sample.weight * known), seed)
+        noise = np.random.default_rng(seed).normal(0, _LEAST_SURPRISE * target.std(), len(target))
+        found.append(known * (target - fitted(inputs) + noise))
+    return np.column_stack(found)
 
 
 def hides_state(episodes: Episodes, innovations: Floats, errors: Floats) -> bool:

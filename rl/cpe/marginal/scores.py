@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from timeloom.rl.cpe.data.episodes import Episodes, MarginalScores, ModelError
 from timeloom.rl.cpe.marginal.basis import Basis, TimeBasis
 from timeloom.rl.cpe.marginal.logger_values import td_errors
 from timeloom.rl.cpe.marginal.models import OutputModels
+from timeloom.rl.cpe.marginal.own_values import OwnValues
 from timeloom.rl.cpe.marginal.products import longer_products
 from timeloom.rl.cpe.marginal.regression import Inputs
 from timeloom.rl.cpe.marginal.sequences import (
@@ -42,6 +43,7 @@ class DescribedRows:
     models: OutputModels
     hides_state: bool
     """Whether the Markov test fails for that policy."""
+    own_values: OwnValues | None = None
 
     def of_logger(self) -> MarginalScores:
         """The logged returns. If some are cut off, the complete rows are weighted to stand for all."""
@@ -58,9 +60,31 @@ class DescribedRows:
 
     def of_policy(self, ratios: Floats) -> MarginalScores:
         """Of the policy that the columns describe."""
+        if self.own_values:
+            return self._from_own_values(self.own_values, ratios)
         effect, departures = self._own("policy effect").astype(np.float64), self.columns["departures"]
         basis = TimeBasis(self.episodes) if self.hides_state else self._basis([departures, effect])
         return self._scores(ratios, basis, self.hides_state, effect, self._own("logged effect") - effect)
+
+    def _from_own_values(self, values: OwnValues, ratios: Floats) -> MarginalScores:
+        """With the policy's values in the logger's place. They leave it no further effect."""
+        episodes = self.episodes
+        own = {
+            "values": self._own("own values"),
+            "noise": self._own("own noise"),
+            "logged effect": self._own("own luck"),
+            "policy effect": np.zeros(episodes.rows, np.float32),
+        }
+        columns = {f"{name} {self.output}": column for name, column in own.items()}
+        columns["departures"] = np.column_stack([self._own("own step mean"), self.columns["departures"]])
+        models = replace(self.models, td_size=values.td_size, td_spread=values.td_spread)
+        rows = replace(self, columns={**self.columns, **columns}, models=models, own_values=None)
+        found = rows.of_policy(ratios)
+        unshifted = self._own("own unshifted values") + self.models.logger.offset(episodes.elapsed)
+        shift = np.average(found.returns - unshifted[episodes.first], weights=episodes.mass)
+        changed = np.average((1 - ratios).clip(min=0), weights=episodes.row_mass)
+        margin = math.hypot(found.fit.margin, THRESHOLDS.shift_error * changed * shift)
+        return replace(found, fit=replace(found.fit, margin=margin))
 
     def _scores(
         self, ratios: Floats, basis: TimeBasis, is_hidden: bool, effect: Floats, luck: Floats
@@ -72,7 +96,7 @@ class DescribedRows:
         )
         values = self._values() + effect
         errors = episodes.discount * (td_errors(episodes, self.rewards, values) - luck)
-        noise_to_error = float(own.errors.std()) / own.value_error if own.value_error else 1
+        noise_to_error = own.td_spread / own.value_error if own.value_error else 1
         found = balance(episodes, basis, ratios * presence, initial * presence, errors, noise_to_error)
         values, weights = values + found.correction, found.weights * episodes.discount
         returns = values[episodes.first] + episodes.total(weights * td_errors(episodes, self.rewards, values))

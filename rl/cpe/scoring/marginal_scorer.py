@@ -14,8 +14,9 @@ from timeloom.rl.cpe.data.discounting import Discounting, Floats, Ints
 from timeloom.rl.cpe.data.episodes import Episodes, Scores
 from timeloom.rl.cpe.data.transitions import StateBatch, Transitions
 from timeloom.rl.cpe.estimators.statistics import ratios
+from timeloom.rl.cpe.marginal.choices import Choices
 from timeloom.rl.cpe.marginal.logger_values import LoggedSteps
-from timeloom.rl.cpe.marginal.models import Choices, MarginalModels, PolicyModels
+from timeloom.rl.cpe.marginal.models import MarginalModels, PolicyModels
 from timeloom.rl.cpe.marginal.scores import DescribedRows
 from timeloom.rl.cpe.marginal.sequences import unreached_share
 from timeloom.rl.cpe.policies.target import TargetPolicy
@@ -37,8 +38,8 @@ class PolicyScorer:
     def rows(
         self, episodes: Episodes, rewards: Floats, output: int, described: dict[str, Any]
     ) -> DescribedRows:
-        models = self.models.output(output)
-        return DescribedRows(episodes, rewards, described, output, models, self.own.hides_state[output])
+        own = self.own.hides_state[output], self.own.own_values.get(output)
+        return DescribedRows(episodes, rewards, described, output, self.models.output(output), *own)
 
     def with_policy(self, scores: Scores, output: int, described: dict[str, Any]) -> Scores:
         """`scores` with the policy's marginal scores, or with the reason why the log does not suit them."""
@@ -83,7 +84,7 @@ class MarginalScorer:
     def for_policy(self, policy: TargetPolicy, outputs: int = 1) -> PolicyScorer:
         """For the reward, and any further `outputs`."""
         if self.models.output(0).failed:  # That holds for the metrics too, so no row needs describing.
-            return PolicyScorer(self.models, PolicyModels((), []), lambda *_: {})
+            return PolicyScorer(self.models, PolicyModels((), {}), lambda *_: {})
         rows, found = self._training_rows(policy, self.models.steps.episodes.rows)
         own = self.models.for_policy(rows, found, range(outputs))
         return PolicyScorer(self.models, own, lambda *rows: self.models.describe(self._choices(*rows), own))

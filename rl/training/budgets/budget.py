@@ -14,7 +14,7 @@ from timeloom.rl.models.model import Model
 from timeloom.rl.training.budgets.costs import learn_costs
 from timeloom.rl.training.budgets.limits import Limit
 from timeloom.rl.training.budgets.search import ROUNDS, Point, Search
-from timeloom.rl.training.budgets.trials import Trials
+from timeloom.rl.training.budgets.trials import REWARD, Trials
 from timeloom.rl.training.sources.whole_log import WholeLog, read_whole_log
 
 
@@ -90,7 +90,7 @@ def _frontier(trials: Trials, search: Search, chosen: Point, cost: int, count: i
     others = [each for each in others if not np.array_equal(solver.levels(each), chosen.levels)]
     points: list[FrontierPoint] = []
     for multipliers in (chosen.multipliers, *others):
-        reward, spent = trials(prices := solver.prices(multipliers), [trials.reward, cost], guarded=False)
+        reward, spent = trials(prices := solver.prices(multipliers), [REWARD, 1 + cost], guarded=False)
         value, error = reward.own.value, reward.difference.margin
         bounds = {"value": value, "lower": value - error, "upper": value + error}
         points.append(FrontierPoint(price=prices[cost], cost=spent.own.value, chosen=not points, **bounds))

@@ -53,6 +53,11 @@ class Limit:
         ]
 
     @property
+    def output(self) -> int:
+        """The metric's place among the outcomes, of which the reward is the first."""
+        return 1 + self.cost
+
+    @property
     def side(self) -> int:
         """1 for an upper limit, and -1 for a lower."""
         return RULES[self.rule][2]

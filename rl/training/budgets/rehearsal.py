@@ -22,14 +22,14 @@ from timeloom.rl.cpe.data.horizon import default_horizon
 from timeloom.rl.cpe.inference.bootstrap import Bootstrap, BootstrapEstimate
 from timeloom.rl.cpe.inference.overlap import log_ratios, measure_overlap
 from timeloom.rl.cpe.inference.reliability import EstimateChecker
+from timeloom.rl.cpe.marginal.choices import Choices
 from timeloom.rl.cpe.marginal.logger_values import LoggedSteps
-from timeloom.rl.cpe.marginal.models import Choices, MarginalModels
+from timeloom.rl.cpe.marginal.models import MarginalModels
 from timeloom.rl.cpe.marginal.regression import Inputs
 from timeloom.rl.cpe.marginal.scores import DescribedRows
 from timeloom.rl.cpe.settings import ReportSettings
 from timeloom.rl.preprocessing import Preprocessor
 from timeloom.rl.training.budgets.limits import Measured, Reading
-from timeloom.rl.training.budgets.own_values import OwnValues
 from timeloom.rl.training.sources.whole_log import WholeLog
 
 _ASSURANCE = 1.645 / 1.96
@@ -87,7 +87,7 @@ class Rehearsal:
         outcomes: Floats,
         logger: Inputs,
     ) -> None:
-        """`outcomes` are [rows, outputs]. `logger` is the fitted one's probabilities."""
+        """`outcomes` are [rows, outputs], the reward first. `logger` is the fitted probabilities."""
         raw, task, choices, rows = whole.raw, algorithm.task, whole.steps.choices, timeline.rows
         assert raw
         self._timeline, self._seed = timeline, algorithm.settings.seed
@@ -116,7 +116,6 @@ class Rehearsal:
         steps = LoggedSteps(episodes, states, self._choices.taken, outcomes[rows])
         self._models = MarginalModels(steps, dense.numpy(), self._seed)
         self._logged: dict[tuple[int, int], BootstrapEstimate] = {}
-        self._own_values: dict[int, OwnValues] = {}
 
     def __call__(
         self, policy: Inputs, outputs: Sequence[int], guarded: Collection[int]
@@ -125,31 +124,22 @@ class Rehearsal:
         models, policy = self._models, policy[self._timeline.rows]
         choices, episodes = replace(self._choices, policy=policy), self._timeline.episodes
         log_ratio = log_ratios(self._chance, (policy * self._is_logged).sum(1, dtype=np.float64))
-        own = models.for_policy(choices, np.exp(log_ratio), range(max(outputs) + 1))
+        own = models.for_policy(choices, np.exp(log_ratio), outputs)
         columns, found = models.describe(choices, own), {}
         for output in outputs:
             outcome, fitted = models.steps.outcomes[:, output], models.output(output)
-            rows = DescribedRows(episodes, outcome, columns, output, fitted, own.hides_state[output])
-            estimates, doubt = self._estimate(0, self._with_best_values(rows, choices), rows, log_ratio)
+            of_policy = own.hides_state[output], own.own_values.get(output)
+            rows = DescribedRows(episodes, outcome, columns, output, fitted, *of_policy)
+            estimates, doubt = self._estimate(0, rows, log_ratio)
             total, difference, logged = (Measured(x.value, math.hypot(*_errors(x))) for x in estimates)
             found[output] = Reading(total, difference, logged, None, doubt)
             if output in guarded and self._eval_episodes:
                 found[output] = replace(found[output], reported=self._reported(rows, log_ratio))
         return found
 
-    def _with_best_values(self, rows: DescribedRows, choices: Choices) -> DescribedRows:
-        if rows.episodes.is_one_step:
-            return rows
-        if rows.output not in self._own_values:
-            self._own_values[rows.output] = OwnValues(
-                self._models.steps, rows.output, rows.models, self._seed
-            )
-        own = self._own_values[rows.output]
-        return own(rows, choices) if own.suits else rows
-
     def _reported(self, rows: DescribedRows, log_ratio: Floats) -> Reading:
         by_fold, doubts = zip(
-            *(self._estimate(x, rows, rows, log_ratio) for x in range(1, len(self._parts))), strict=True
+            *(self._estimate(x, rows, log_ratio) for x in range(1, len(self._parts))), strict=True
         )
         shares = np.array(
             [self._timeline.episodes.row_mass[part][x.first].sum() for part, x, _ in self._parts[1:]]
@@ -169,25 +159,18 @@ class Rehearsal:
         return Reading(own, difference, logged, None, failed[0] if 2 * len(failed) >= len(doubts) else None)
 
     def _estimate(
-        self, part: int, rows: DescribedRows, of_logger: DescribedRows, log_ratio: Floats
+        self, part: int, rows: DescribedRows, log_ratio: Floats
     ) -> tuple[list[BootstrapEstimate], str | None]:
         """The policy's total, its difference and the logger's in one of `_parts`; and any failed check."""
         place, episodes, bootstrap = self._parts[part]
         episodes = replace(episodes, log_ratio=log_ratio[place], unsupported=np.zeros(episodes.rows))
         check = EstimateChecker(measure_overlap(episodes, bootstrap), bootstrap, ReportSettings())
         scores = Scores(episodes, rows.rewards[place])
-
-        def within(whole: DescribedRows) -> DescribedRows:
-            columns = {name: column[place] for name, column in whole.columns.items()}
-            return replace(whole, episodes=episodes, rewards=scores.reward, columns=columns)
-
+        columns = {name: column[place] for name, column in rows.columns.items()}
+        rows = replace(rows, episodes=episodes, rewards=scores.reward, columns=columns)
         if (key := (part, rows.output)) not in self._logged:
-            self._logged[key] = check.logged(
-                replace(scores, logged_marginal=within(of_logger).of_logger())
-            ).estimate
-        own = check.by_marginal_weights(
-            replace(scores, marginal=within(rows).of_policy(np.exp(log_ratio[place])))
-        )
+            self._logged[key] = check.logged(replace(scores, logged_marginal=rows.of_logger())).estimate
+        own = check.by_marginal_weights(replace(scores, marginal=rows.of_policy(np.exp(log_ratio[place]))))
         assert own
         doubt = next((each.message for each in own.failed if each.code != "out_of_range"), None)
         return [own.estimate, own.estimate - self._logged[key], self._logged[key]], doubt

@@ -38,7 +38,7 @@ class Search:
     def __init__(self, trials: Trials, limits: list[Limit], advance: Callable[[int], None]) -> None:
         self._trials, self.limits, self._advance = trials, limits, advance
         self.solver = PriceSolver(trials.rows, limits)
-        self._units = np.array([trials.unit(each.cost) for each in limits])
+        self._units = np.array([trials.unit(each.output) for each in limits])
 
     def run(self) -> Point:
         """The least restrained policy within the limits. If there is none, the nearest to them."""
@@ -75,7 +75,7 @@ class Search:
         return list({self.solver.levels(each).tobytes(): each for each in reversed(found)}.values())
 
     def _try(self, multipliers: Floats) -> Point:
-        readings = self._trials(self.solver.prices(multipliers), [each.cost for each in self.limits])
+        readings = self._trials(self.solver.prices(multipliers), [each.output for each in self.limits])
         pairs = list(zip(self.limits, readings, strict=True))
         excess = np.array([limit.excess(reading) for limit, reading in pairs])
         slack = np.array([_SLACK * a.margin(b) + _LEAST_SLACK * abs(b.logged.value) for a, b in pairs])

@@ -13,9 +13,11 @@ from timeloom.rl.training.budgets.limits import Measured, Reading
 from timeloom.rl.training.budgets.rehearsal import Rehearsal, Timeline
 from timeloom.rl.training.sources.whole_log import WholeLog
 
+REWARD = 0
+
 
 class Trials:
-    """Estimates on the train split. Outputs are the constrained costs in their order, and then `reward`.
+    """Estimates on the train split. Outputs are the `REWARD`, and then the constrained costs in their order.
 
     No row judges effects that it shaped: `drl` scores the policy of the other folds' effects, and the small
     step from there to the policy of all folds is added to first order.
@@ -27,8 +29,8 @@ class Trials:
         self.rows = PricedRows.of(algorithm, whole, timeline.weights(len(whole.steps)))
         self._actions: dict[int, int] = {}
         """The action of each output that is a share."""
-        columns = []
-        for output, name in enumerate(algorithm.cost_keys):
+        columns = [whole.raw.outcomes[:, 0]]
+        for output, name in enumerate(algorithm.cost_keys, 1):
             if name in task.metrics:
                 columns.append(whole.raw.outcomes[:, 1 + task.metrics.index(name)])
             else:
@@ -38,7 +40,7 @@ class Trials:
         if self._actions and (np.ptp(episodes.lengths) or algorithm.settings.time_unit):
             self._decisions = len(columns)  # The policy may change how many there are.
             columns.append(np.ones(len(whole.steps)))
-        self.reward, outcomes = len(columns), np.column_stack([*columns, whole.raw.outcomes[:, 0]])
+        outcomes = np.column_stack(columns).astype(np.float64)
         self._rehearse = Rehearsal(dataset, algorithm, whole, timeline, outcomes, self.rows.logger)
         self._known: dict[tuple[bytes, int], Reading] = {}
 
@@ -52,13 +54,13 @@ class Trials:
         if new := sorted({each for each in outputs if (key, each) not in self._known}):
             served, held_out = self.rows.policy(prices), self.rows.policy(prices, held_out=True)
             counts = [self._decisions] if self._decisions and self._actions.keys() & new else []
-            metrics = set(new) - {self.reward, *self._actions} if guarded else set()
+            metrics = set(new) - {REWARD, *self._actions} if guarded else set()
             found, steps = (
                 self._rehearse(held_out, new + counts, metrics),
                 self.rows.totals(served - held_out),
             )
             for output in new:
-                reading = found[output].moved(steps[0 if output == self.reward else 1 + output])
+                reading = found[output].moved(steps[output])
                 if output in self._actions:
                     own = logged = 1 / self.unit(output)
                     if counts:
