@@ -5,13 +5,14 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from scipy.special import stdtrit
+from scipy.stats import median_abs_deviation
 
 from timeloom.pipeline.thresholds import THRESHOLDS
 from timeloom.rl.cpe.inference.bootstrap import student_factor
 from timeloom.rl.tuning.records import DEFAULT, Difference, Trial
 from timeloom.rl.tuning.scoring import Score
 
-_FINALISTS = 5
+_FINALISTS, _FEWEST_FOR_A_PRIOR = 5, 5
 
 
 def finalists(trials: Iterable[Trial]) -> list[Trial]:
@@ -39,6 +40,21 @@ def difference(own: Score, default: Score, rivals: int) -> Difference | None:
     return Difference(value=paired.value, lower=paired.value - below, upper=paired.value + above)
 
 
+def outlasts_shrinking(own: Score, default: Score, spread: float) -> bool:
+    """Whether a trial is still expected to be better once its lead is shrunk for luck.
+
+    The prior is normal, with the `spread` of the trials' scores less their noise, and centred one such spread
+    below the default. A posterior mean needs no further allowance for being the best of many.
+    """
+    if not (plain := difference(own, default, 1)) or not own.estimate or not default.estimate:
+        return False
+    unknown = max(0.0, own.estimate.unknown_below - default.estimate.unknown_below)
+    lead = plain.value - unknown
+    noise = ((lead - plain.lower) / student_factor(own.estimate.groups)) ** 2
+    prior = max(0.0, spread**2 - noise)
+    return prior * lead - noise * math.sqrt(prior) > (prior + noise) * default.resolution
+
+
 def choose(
     trials: Sequence[Trial], contenders: Sequence[Trial], score: Callable[[Trial], Score]
 ) -> tuple[int, str, dict[int, Difference | None]]:
@@ -49,11 +65,19 @@ def choose(
     if not contenders:
         return DEFAULT, "No other trial is left to compare it with.", {}
     rivals, default = sum(each.state != "failed" for each in trials) - 1, score(trials[DEFAULT])
-    found = {each.number: difference(score(each), default, rivals) for each in contenders}
+    scores = {each.number: score(each) for each in contenders}
+    found = {number: difference(each, default, rivals) for number, each in scores.items()}
     luck = f", allowing for the luck of the best among {rivals:,}" if rivals > 1 else ""
     for number, each in found.items():
         if each and each.lower > default.resolution:
             return number, f"It beats the default on the select split{luck}.", found
+    # Importance weights are too noisy for this, and on such logs the default was validated on all of train.
+    known = [each.score for each in trials if each.state == "complete" and each.score is not None]
+    if default.by_rollouts and len(known) >= _FEWEST_FOR_A_PRIOR:
+        spread = float(median_abs_deviation(known, scale="normal"))
+        for number, own in scores.items():
+            if outlasts_shrinking(own, default, spread):
+                return number, "Its rollouts beat the default's, also once shrunk for luck.", found
     if not any(found.values()):
         return DEFAULT, "The select split cannot estimate how the trials differ from it.", found
     return DEFAULT, f"No trial clearly beats it on the select split{luck}.", found

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -17,11 +19,10 @@ def score(value, number, error=1.0, **more):
     )
 
 
-def winner(values, default_error=0.0):
+def winner(values, by_rollouts=False):
     trials = [Trial(number=at, settings={}, state="complete", score=x) for at, x in enumerate(values)]
-    return choose(
-        trials, finalists(trials), lambda x: score(x.score, x.number, x.number > 0 or default_error)
-    )[0]
+    scores = [replace(score(x, at, error=at > 0), by_rollouts=by_rollouts) for at, x in enumerate(values)]
+    return choose(trials, finalists(trials), lambda each: scores[each.number])[0]
 
 
 @pytest.mark.parametrize(("rivals", "quantile"), [(1, 1.960), (2, 1.960), (10, 2.576), (50, 3.090)])
@@ -41,6 +42,14 @@ def test_a_clear_gain_replaces_it():
     assert winner([0, 1, 3.5, *[0] * 17]) == 2
     assert winner([0, 1, 2.5, *[0] * 17]) == 0
     assert winner([0, 1, 2.5]) == 2
+
+
+def test_where_rollouts_tell_trials_apart_a_smaller_lead_is_enough():
+    """Errors are 1. The scores' spread is 1.48 * 2, so the prior's is 2.8, and a lead needs 1 / 2.8."""
+    others = [-1, -2, -3, -4, -5, -6, -7]
+    assert [winner([0, lead, *others], by_rollouts=True) for lead in (0.3, 0.42)] == [0, 1]
+    assert winner([0, 2, *others]) == 0
+    assert winner([0, 2, -0.5, 0.5, -1, 1, 0, 0], by_rollouts=True) == 0, "they differ only by noise"
 
 
 def test_only_further_guesswork_counts_against_a_trial():
