@@ -14,11 +14,11 @@ from timeloom.rl.loading.decoding import vector
 from timeloom.rl.models.model import Model
 from timeloom.rl.monitoring.alignment import Alignment
 from timeloom.rl.monitoring.decisions import Decisions, read_decisions
-from timeloom.rl.monitoring.drift import percent
 from timeloom.rl.monitoring.holdout import ForeignRows, HeldOutRows, MarkedRows
 from timeloom.rl.monitoring.matching import Matches, level_name, match_decisions
 from timeloom.rl.monitoring.schema import Agreement, Alert, Mismatch
 from timeloom.rl.monitoring.settings import MonitorSettings
+from timeloom.rl.monitoring.shifts import percent
 from timeloom.rl.monitoring.window import Sample
 
 _MOST_ROWS = 20_000
@@ -177,7 +177,7 @@ def _alerts(
         gap, stderrs = _favourite_gap(sample, found, is_served)
         if abs(gap) > most and abs(stderrs) > _STDERRS:
             message = (
-                f"The model's likeliest action was taken in {agreement.favourite_share:.1%} of the decisions, "
+                f"The model's likeliest action was taken in {agreement.favourite_share:.1%} of the rows, "
                 f"and its probabilities say {agreement.expected_favourite_share:.1%}. So the actions are "
                 "not drawn as they are logged: look for a rule that overrides them, or for lost rows."
             )

@@ -13,10 +13,10 @@ from timeloom.pipeline.errors import listing
 from timeloom.pipeline.formats.feature import LOG_FLOOR, Feature
 from timeloom.pipeline.formats.problems import quoted
 from timeloom.rl.cpe.data.discounting import Bools, Floats
-from timeloom.rl.monitoring.drift import Limits, Shift, percent
 from timeloom.rl.monitoring.schema import DriftKind
 from timeloom.rl.monitoring.series import Observed, Series
-from timeloom.rl.monitoring.shares import binomial_deviance, effective_size, sums_by
+from timeloom.rl.monitoring.shares import FOLD, binomial_deviance, effective_size, sums_by, unit_votes
+from timeloom.rl.monitoring.shifts import Limits, Shift, percent
 from timeloom.rl.report.rendering import number
 
 _CHECKS = 5
@@ -35,8 +35,14 @@ def manifest_shifts(observed: Observed, knows_missing: bool, limits: Limits) -> 
 
     def excess(series: Series, is_inside: Bools, bound: float, least: float) -> float | None:
         share = float(np.average(is_inside, weights=series.weight))
-        deviance = binomial_deviance(share, bound, effective_size(sums_by(series.unit, series.weight)))
-        return share if share >= bound + least and deviance > chdtri(1, limits.alpha / _CHECKS) else None
+        if share < bound + least:
+            return None
+        weightings = [series.weight, *[unit_votes(series.unit, series.weight)] * (share >= FOLD * bound)]
+        for weight in weightings:
+            own, size = np.average(is_inside, weights=weight), effective_size(sums_by(series.unit, weight))
+            if own > bound and binomial_deviance(own, bound, size) > chdtri(1, limits.alpha / _CHECKS):
+                return share
+        return None
 
     if was_missing is not None:
         bound = was_missing + (1 - was_missing) * (_UNSEEN_SHARE + was_missing / 4)
@@ -64,7 +70,10 @@ def _bounds(observed: Observed, values: Floats) -> Iterator[tuple[DriftKind, Boo
         distinct, counts = np.unique(observed.categories.values[is_new], return_counts=True)
         names = listing(quoted(observed.label(each)) for each in distinct[np.argsort(-counts)[:3]].tolist())
         bound = _UNSEEN_SHARE if len(feature.codes) <= _FEW_CATEGORIES else _LONG_TAIL_SHARE
-        yield "categories", is_new, bound, f"in categories that the model does not know, such as {names}"
+        where = f"in categories that the model does not know, such as {names}"
+        yield "categories", is_new, bound, where
+        if len(distinct):
+            yield "categories", observed.categories.values == distinct[counts.argmax()], _UNSEEN_SHARE, where
         return
     span = f"{number(feature.low + feature.offset)} to {number(feature.high + feature.offset)}"
     is_outside = (values < np.float32(feature.low)) | (values > np.float32(feature.high))

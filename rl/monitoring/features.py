@@ -10,13 +10,14 @@ from timeloom.rl.models.files import SavedModel
 from timeloom.rl.monitoring.alignment import Alignment
 from timeloom.rl.monitoring.bounds import manifest_shifts, typical_values
 from timeloom.rl.monitoring.decisions import read_decisions
-from timeloom.rl.monitoring.drift import Limits, Shift, shifts
+from timeloom.rl.monitoring.drift import shifts
 from timeloom.rl.monitoring.importance import MOST_ROWS, importances
 from timeloom.rl.monitoring.profiles import Profile
 from timeloom.rl.monitoring.reference import Reference
 from timeloom.rl.monitoring.schema import Drift
 from timeloom.rl.monitoring.series import Observed, observe
 from timeloom.rl.monitoring.settings import MonitorSettings
+from timeloom.rl.monitoring.shifts import Limits, Shift
 from timeloom.rl.monitoring.window import Sample
 
 _DRIFT_SHARE = 0.5

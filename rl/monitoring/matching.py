@@ -49,7 +49,8 @@ def match_decisions(model: Model, rows: Decisions, logged: Floats, may_infer: bo
         choices = model_choices(model, rows)
         levels = [stated, *(_epsilon_levels(choices.logged, logged) if may_infer else ())]
         found = [_match_choices(choices, level, logged) for level in levels]
-    best = max(found, key=lambda each: each.agrees.sum())
+    # Without logged probabilities, any noise allows the actions of a policy that has none.
+    best = max(found, key=lambda each: (each.agrees.sum(), each.centres is not None and not each.level))
     return best if best.agrees.mean() >= _LEAST_SHARE else found[0]
 
 

@@ -151,7 +151,7 @@ def _overlap(window: Window, saved: SavedModel) -> Iterator[str]:
     """A log that holds the training rows looks unchanged for that reason alone."""
     last = max((each.days[1] for each in saved.provenance if each.days and each.dataset_id), default=None)
     if window.days and last and window.days[0] <= last:
-        yield f"The model was trained on days up to {last}, and these begin on {window.days[0]}. See --from-ds."
+        yield f"The model learned from days up to {last}, and these begin on {window.days[0]}. See --from-ds."
     elif not window.days and window.dataset.manifest.dataset_id == saved.manifest.dataset_id:
         yield "This is the dataset that the model was trained on."
 

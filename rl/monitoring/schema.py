@@ -6,7 +6,7 @@ from timeloom.pipeline.storage.artifacts import Manifest, Record
 from timeloom.pipeline.storage.kinds import MONITORING
 from timeloom.rl.report.schema import Interval
 
-DriftKind = Literal["absent", "type", "missing", "categories", "distribution"]
+DriftKind = Literal["absent", "type", "missing", "categories", "unit", "distribution"]
 
 
 class Alert(Record):

@@ -3,6 +3,9 @@
 It is a likelihood-ratio test of two binomials, on effective sample sizes (Rao and Scott). Each size comes
 from the intraclass correlation of that very indicator, so a flag that is fixed for a user counts users, and
 one that is drawn afresh counts rows.
+
+A few heavy users can leave a small log next to no effective size. So a set that becomes ten times as common
+is also tested with one vote for each unit. Lesser changes are not: that share depends on the log's length.
 """
 
 from typing import NamedTuple
@@ -14,6 +17,8 @@ from scipy.special import rel_entr
 
 from timeloom.pipeline.storage.artifacts import Record
 from timeloom.rl.cpe.data.discounting import Bools, Floats, Ints
+
+FOLD = 10
 
 _DECIMALS = 8
 
@@ -28,11 +33,14 @@ class Shares(Record):
     rows: float
     units: float
     """The effective sample size if rows are independent, and if all rows of a unit are alike."""
+    vote: tuple[float, ...]
+    voters: float
+    """The shares if all units weigh the same, and the effective number of those."""
 
     def padded(self, share: ArrayLike) -> "Shares":
         """With further sets, of which only the `share` is known."""
         more = np.asarray(share, np.float64)
-        added = {"share": more, "first_of_pair": more, "both_of_pair": more**2}
+        added = {"share": more, "vote": more, "first_of_pair": more, "both_of_pair": more**2}
         return self.model_copy(update={key: (*getattr(self, key), *added[key].tolist()) for key in added})
 
 
@@ -54,14 +62,21 @@ def count_shares(cell: Ints, sets: Bools, unit: Ints, weight: Floats) -> Shares:
         by_unit = csr_array((own_weight, (unit[is_paired], own_cell)), (unit.max() + 1, cells))
         pairs = (by_unit.T @ by_unit).toarray() - np.diag(np.bincount(own_cell, own_weight**2, cells))
         pairs /= max(pairs.sum(), 1e-300)
-    firsts = members @ pairs
+    firsts, votes = members @ pairs, unit_votes(unit, weight)
     return Shares(
         share=_stored(members @ np.bincount(cell, weight, cells)),
         first_of_pair=_stored(firsts.sum(1)),
         both_of_pair=_stored((firsts * members).sum(1)),
         rows=effective_size(weight),
         units=effective_size(sums_by(unit, weight)),
+        vote=_stored(members @ np.bincount(cell, votes / votes.sum(), cells)),
+        voters=effective_size(sums_by(unit, votes)),
     )
+
+
+def unit_votes(unit: Ints, weight: Floats) -> Floats:
+    """[rows] Weights by which a unit counts as one of its rows does."""
+    return weight / np.bincount(unit)[unit]
 
 
 def sums_by(group: Ints, values: Floats, groups: int = 0) -> Floats:
@@ -81,9 +96,16 @@ def compare_shares(before: Shares, now: Shares) -> Change:
     # A log that has few rows in a set cannot show how they cluster, so the other's correlation counts too.
     correlation = np.maximum(*(_correlation(each, common) for each in sides))
     sizes = [1 / ((1 - correlation) / each.rows + correlation / each.units) for each in sides]
+    votes = [np.array(each.vote) for each in sides]
+    is_gross = (shares[1] >= FOLD * shares[0]) & (votes[1] >= FOLD * votes[0])
+    is_gross |= (1 - shares[1] >= FOLD * (1 - shares[0])) & (1 - votes[1] >= FOLD * (1 - votes[0]))
+    by_votes = _deviance(votes, [np.full(len(common), each.voters) for each in sides])
+    return Change(shares[0], shares[1], np.maximum(_deviance(shares, sizes), by_votes * is_gross))
+
+
+def _deviance(shares: list[Floats], sizes: list[Floats]) -> Floats:
     common = np.average(shares, 0, sizes)
-    deviance = sum(binomial_deviance(share, common, size) for share, size in zip(shares, sizes, strict=True))
-    return Change(shares[0], shares[1], np.asarray(deviance))
+    return binomial_deviance(shares[0], common, sizes[0]) + binomial_deviance(shares[1], common, sizes[1])
 
 
 def binomial_deviance(share: Floats | float, expected: Floats | float, size: Floats | float) -> Floats:

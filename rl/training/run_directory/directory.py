@@ -15,6 +15,7 @@ from timeloom.pipeline.storage.overlap import ByManifest, below
 from timeloom.pipeline.storage.ownership import check_free
 from timeloom.rl.models.budget import Budget
 from timeloom.rl.models.files import ModelManifest, publish_model
+from timeloom.rl.monitoring.reference import write_reference
 from timeloom.rl.training.distributed import DistributedContext
 from timeloom.rl.training.run_directory.checkpoints import (
     CHECKPOINT,
@@ -180,6 +181,8 @@ class RunDirectory:
             self._metrics.save(draft.folder)
             kept = learner.finish()
             dataset_id = source.id if isinstance(source, DatasetSource) else None
+            if isinstance(source, DatasetSource) and learner.model.algorithm.is_policy:
+                write_reference(draft.folder, source.dataset, learner.model.task)
             manifest = publish_model(draft, learner.model, steps=kept, dataset_id=dataset_id, budget=budget)
         clear_run_directory(self._folder)
         return {

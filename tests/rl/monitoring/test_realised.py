@@ -1,0 +1,207 @@
+"""The realised value against sums by hand, and against what a report promised."""
+
+import json
+
+import numpy as np
+import pytest
+from scipy.stats import sem, t
+
+from timeloom import rl
+from timeloom.pipeline import DataError, UsageError
+
+
+@pytest.fixture(scope="module")
+def episodes(make_log, rule):
+    """A log that the model served, with episodes of these `lengths`."""
+
+    def build(lengths, reward, ends=True, gap=1, **more):
+        episode = np.arange(len(lengths)).repeat(lengths)
+        step = np.arange(len(episode)) - (np.cumsum(lengths) - lengths)[episode]
+        is_last, ends = step == lengths[episode] - 1, np.broadcast_to(ends, len(lengths))[episode]
+        features, columns = rule.draw(len(episode))
+        columns |= {
+            "mdp_id": episode,
+            "sequence_number": step * gap,
+            "terminal": is_last & ends,
+            "truncated": is_last & ~ends,
+            "reward": reward(episode, step),
+        }
+        columns |= {name: each(episode, step) for name, each in more.items() if callable(each)}
+        facts = {name: each for name, each in more.items() if not callable(each)}
+        if "names" in facts:
+            facts["metrics"] = facts.pop("names")
+        return make_log(features, columns, **facts)
+
+    return build
+
+
+@pytest.fixture
+def promise(rule, tmp_path):
+    """A report of the model, with a value of about `value`, and messages of about 1."""
+
+    def write(value, gain=0.5, horizon=None, guardrail=None, **changes):
+        def findings(value, gain):
+            own, base, change = (
+                {"value": x, "lower": x - 0.1, "upper": x + 0.1} for x in (value, value - gain, gain)
+            )
+            named = {"estimator": "drl"}
+            return {"estimates": {}, "headline": own | named, "baseline": base | named, "difference": change}
+
+        report = findings(value, gain) | {
+            **{
+                "model_id": rl.load_policy(rule.model).model_id,
+                "gamma": 0.5,
+                "horizon": horizon,
+                "time_unit": None,
+            },
+            **{
+                "episodes": 1,
+                "rows": 1,
+                "omitted": {},
+                "diagnostics": {},
+                "verdict": "better",
+                "reasons": [],
+            },
+            "metrics": {"messages": findings(1, 0)},
+            "guardrails": [
+                {"metric": "messages", "rule": key, "limit": x} for key, x in (guardrail or {}).items()
+            ],
+            "config": {},
+        }
+        (file := tmp_path / "report.json").write_text(json.dumps(report | changes))
+        return file
+
+    return write
+
+
+def kinds(result):
+    return [each["kind"] for each in result["alerts"]]
+
+
+def test_whole_episodes_give_the_mean_return_with_students_interval(episodes, rule):
+    rewards = np.random.default_rng(0).normal(size=(150, 3))
+    days = {"ds": lambda _, step: np.char.add("2026-03-0", (step + 1).astype(str))}
+    found = rl.monitor(episodes(np.full(150, 3), lambda *at: rewards[at], **days), rule.model)["realised"]
+
+    returns = rewards @ [1, 0.5, 0.25]
+    assert (found["value"], found["horizon"], found["episodes"]) == (pytest.approx(returns.mean()), None, 150)
+    assert (found["lower"], found["upper"]) == pytest.approx(
+        t.interval(0.95, 149, returns.mean(), sem(returns))
+    )
+    assert [day["ds"] for day in found["by_day"]] == ["2026-03-01", "2026-03-02", "2026-03-03"]
+    assert [day["reward"]["value"] for day in found["by_day"]] == pytest.approx(rewards.mean(0))
+
+
+def test_the_episodes_of_one_user_are_one_draw_and_count_by_their_weight(episodes, rule):
+    rewards, weights = np.random.default_rng(0).normal(size=40), np.arange(40) % 3 + 1.0
+    users = {"unit": lambda episode, _: (episode // 10).astype(str)}
+    log = [np.ones(400, int), lambda episode, _: rewards[episode // 10]]
+    found = rl.monitor(episodes(*log, **users), rule.model)["realised"]
+    weighted = episodes(
+        *log, sample_weight=lambda episode, _: weights[episode // 10], has_sample_weights=True
+    )
+
+    assert (found["lower"], found["upper"]) == pytest.approx(
+        t.interval(0.95, 39, rewards.mean(), sem(rewards))
+    )
+    assert rl.monitor(weighted, rule.model)["realised"]["value"] == pytest.approx(
+        np.average(rewards, weights=weights)
+    )
+
+
+@pytest.mark.parametrize(("gap", "time_unit"), [(1, None), (86_400, 86_400)])
+def test_episodes_that_are_followed_for_longer_stand_in_for_cut_off_ones(
+    episodes, rule, promise, gap, time_unit
+):
+    # Half of the users leave after each step, and the log follows each kind for 1, 2 and 3 steps.
+    life, follow_up = np.tile([1, 1, 1, 1, 2, 2, 3, 4], 30), np.repeat([1, 2, 3], 80)
+    data = episodes(np.minimum(life, follow_up), lambda _, step: step + 1.0, life <= follow_up, gap)
+
+    def realised(horizon):
+        return rl.monitor(data, rule.model, report=promise(1.7, horizon=horizon, time_unit=time_unit))
+
+    value = 1 + 2 * 0.5 / 2 + 3 * 0.25 / 4
+    assert (realised(3)["realised"]["value"], realised(3)["realised"]["status"]) == (
+        pytest.approx(value),
+        "within",
+    )
+    assert realised(2)["realised"]["value"] == pytest.approx(1.5)
+    longer = realised(10)
+    assert (longer["realised"]["horizon"], longer["realised"]["status"], longer["alerts"]) == (3, None, [])
+    assert longer["realised"]["value"] == pytest.approx(value)
+    assert "evaluate again with --horizon 3" in longer["notes"][0]
+
+
+def test_a_sample_of_whole_episodes_bounds_the_memory(episodes, rule):
+    found = rl.monitor(episodes(np.full(1000, 4), lambda _, step: step * 1.0), rule.model, max_rows=1000)[
+        "realised"
+    ]
+    assert (found["value"], found["sampled_share"]) == (pytest.approx(0.5 + 2 / 4 + 3 / 8), 0.25)
+    assert found["rows"] == 4 * found["episodes"] == pytest.approx(1000, rel=0.2)
+
+
+def noisy(mean):
+    return lambda episode, _: mean(episode) + np.random.default_rng(0).normal(0, 0.3, len(episode))
+
+
+def test_a_value_clearly_below_the_promise_is_an_alert(episodes, rule, promise):
+    data = episodes(np.ones(400, int), noisy(np.ones_like))
+    for value, status, alerts in ((1.1, "within", []), (0.5, "above", []), (1.3, "below", ["value"])):
+        result = rl.monitor(data, rule.model, report=promise(value))
+        assert (result["realised"]["status"], kinds(result)) == (status, alerts)
+
+
+def test_a_few_rows_without_a_rare_reward_break_no_promise(episodes, rule, promise):
+    found = rl.monitor(
+        episodes(np.ones(50, int), lambda _, step: step * 0.0), rule.model, report=promise(0.13)
+    )
+    assert (found["alerts"], found["realised"]["upper"]) == ([], pytest.approx(3 / 50))
+
+
+@pytest.mark.parametrize(
+    ("served", "held_out", "alerts"),
+    [(1, 0.5, []), (0.6, 0.1, []), (1, 0.9, ["holdout"]), (0.6, 0.9, ["holdout", "value"])],
+)
+def test_a_held_out_group_tells_a_bad_season_from_a_bad_policy(
+    episodes, rule, promise, served, held_out, alerts
+):
+    reward = noisy(lambda episode: np.where(episode % 4, served, held_out))
+    marks = {"metrics": lambda episode, _: (episode[:, None] % 4 == 0) * 1.0, "names": ["control"]}
+    result = rl.monitor(
+        episodes(np.ones(600, int), reward, **marks), rule.model, report=promise(1), holdout="control"
+    )
+
+    rewards, is_served = reward(np.arange(600), None), np.arange(600) % 4 > 0
+    assert kinds(result) == alerts
+    assert result["realised"]["value"] == pytest.approx(rewards[is_served].mean())
+    gain = result["realised"]["holdout"]["difference"]["value"]
+    assert gain == pytest.approx(rewards[is_served].mean() - rewards[~is_served].mean())
+
+
+def test_a_metric_alerts_only_if_it_is_clearly_beyond_a_guardrail(episodes, rule, promise):
+    messages = {"metrics": lambda *at: noisy(lambda episode: 1.5)(*at)[:, None], "names": ["messages"]}
+    data = episodes(np.ones(400, int), noisy(np.ones_like), **messages)
+    for rule_name, kept, broken in (
+        ("at_most", 1.5, 1.4),
+        ("at_least", 1.5, 1.6),
+        ("max_rise", "45%", "20%"),
+    ):
+        for limit, alerts in ((kept, []), (broken, ["metric"])):
+            result = rl.monitor(data, rule.model, report=promise(1, guardrail={rule_name: limit}))
+            assert (kinds(result), result["realised"]["metrics"]["messages"]["status"]) == (alerts, "above")
+
+
+def test_the_report_must_be_of_this_model_at_any_exploration(episodes, rule, promise):
+    data = episodes(np.ones(50, int), noisy(np.ones_like))
+    other = {
+        "model_id": rl.load_policy(rule.model, epsilon=0.1).model_id,
+        "config": {"policy": {"epsilon": 0.1}},
+    }
+    assert (
+        "policy.epsilon=0.3, where the report has 0.1"
+        in rl.monitor(data, rule.model, report=promise(1, **other))["notes"][0]
+    )
+    with pytest.raises(UsageError, match="is of the policy abc, and the model at"):
+        rl.monitor(data, rule.model, report=promise(1, model_id="abc"))
+    with pytest.raises(DataError, match="is not a report that this release"):
+        rl.monitor(data, rule.model, report=rule.model / "manifest.json")
