@@ -195,9 +195,7 @@ def _rollout(result: Result) -> Lines:
 
 
 def _export(result: Result) -> Lines:
-    if result.get("skipped"):
-        yield f"Model {result['model_id']} is already published at {result['output']}"
-    elif result["published"]:
+    if result["published"]:
         yield f"Wrote model {result['model_id']} to {result['output']} ({result['bytes']:,} bytes)"
         yield from result["notes"]
     else:

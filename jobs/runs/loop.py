@@ -64,14 +64,15 @@ class Turn:
         settings = self.config.stage("monitor")
         days = read_manifest(self.folders.dataset, DatasetManifest).ds_range
         last = days[1] if days else self.config.window["to_ds"]
-        first = max(
-            shifted(self.release.manifest.to_ds, self.settings.switch_days + 1),
-            shifted(last, 1 - self.settings.monitor_days),
-            settings.get("from_ds") or "",
-        )
-        if first > last:
-            return _unmonitored(f"the log ends on {last}, and the published policy counts from {first}")
-        settings |= {"report": self.release.report.url, "from_ds": first}
+        trained_to, recent = self.release.manifest.to_ds, shifted(last, 1 - self.settings.monitor_days)
+        if last <= trained_to:
+            return _unmonitored(f"the published policy has learned from all the days up to {last}")
+        served_from = max(shifted(trained_to, self.settings.switch_days + 1), settings.get("from_ds") or "")
+        if served_from <= last:
+            settings["from_ds"] = max(served_from, recent)
+        else:  # A feature that has just broken must not reach the next model either.
+            settings |= {"from_ds": max(shifted(trained_to, 1), recent), "served": False}
+        settings["report"] = self.release.report.url
         places = self.folders.dataset, self.release.model, self.folders.monitor
         return rl.monitor(*(each.url for each in places), overwrite=True, **settings)
 
@@ -95,10 +96,8 @@ class Turn:
 
     def publish(self, export: Callable[[Location, Location], Result]) -> Result:
         """Store the release, and then replace the published file with `export(model, report)`."""
-        if self._is_retry:
-            assert self.release
-            same = {"published": True, "output": str(self.releases.policy), "model_id": self.published}
-            return same | {"release": str(self.release.folder), "skipped": True}
+        if self.release and self._is_retry:  # The file is the same, but a tracker may have missed it.
+            return export(self.release.model, self.release.report) | {"release": str(self.release.folder)}
         saved, window = self._candidate(), self.config.window
         pass_gate(saved, self.folders.report, {})
         if self.release and window["to_ds"] < (newest := self.release.manifest.to_ds):

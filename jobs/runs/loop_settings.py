@@ -23,7 +23,7 @@ class LoopSettings(Settings):
     """The folder that keeps each published model with its report. By default `NAME-releases`, beside the
     published `NAME.onnx`."""
     switch_days: Annotated[int, Field(ge=0, le=36_500)] = 1
-    """For how many days after `to_ds` the previous policy may still serve. They are not monitored."""
+    """For how many days after `to_ds` the previous policy may still serve. They can only show drift."""
     monitor_days: Annotated[int, Field(ge=1, le=36_500)] = 7
     """How many of the log's last days to monitor, as far as the published policy served them."""
     hold_on: Annotated[tuple[AlertKind, ...], OneOrMany] = ("drift", "skew")

@@ -35,8 +35,8 @@ from timeloom.rl.training.run_directory.checkpoints import CHECKPOINT, RUN_DIREC
 Stage = Callable[[dict[str, Result]], Result]
 
 _HELD = (
-    "Nothing was trained on this log, and the published policy stays. If the change is meant, run once with "
-    "--set loop.hold_on=[], or list the feature in monitor.ignore."
+    "Nothing was trained on this log, and the published policy stays. If the change is meant, run with "
+    "--set 'loop.hold_on=[]' until a model is published, or list the feature in monitor.ignore."
 )
 
 

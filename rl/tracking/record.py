@@ -2,15 +2,17 @@
 
 import json
 import math
+import os
 import re
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from datetime import date, timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 from pydantic import BaseModel
-from pydantic_core import to_jsonable_python
 
 from timeloom.pipeline.redaction import redact, redact_settings
 from timeloom.pipeline.storage.artifacts import content_id
@@ -96,12 +98,9 @@ def _plain(value: Any) -> Any:
         return {str(key): _plain(item) for key, item in value.items() if key not in _NEVER_LOGGED}
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
-    return to_jsonable_python(value, fallback=_name)
-
-
-def _name(thing: Any) -> Any:
-    if hasattr(thing, "__fspath__"):
-        return thing.__fspath__()
-    if getattr(thing, "shape", None) == ():  # A NumPy number.
-        return thing.item()
-    return getattr(thing, "__qualname__", type(thing).__qualname__)
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, os.PathLike | date | timedelta):
+        return os.fspath(value) if isinstance(value, os.PathLike) else str(value)
+    is_plain = isinstance(value, str | int | float | None)
+    return value if is_plain else getattr(value, "__qualname__", type(value).__qualname__)

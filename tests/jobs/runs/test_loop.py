@@ -13,9 +13,11 @@ import pytest
 
 from timeloom import jobs, rl
 from timeloom.jobs.cli.summaries import print_summary
-from timeloom.jobs.runs import runner
+from timeloom.jobs.runs import loop, runner
 from timeloom.jobs.runs.config import load_config
+from timeloom.jobs.runs.folders import RunFolders
 from timeloom.jobs.runs.loop import Turn
+from timeloom.jobs.runs.releases import Release, ReleaseManifest
 from timeloom.pipeline import TimeloomError, UsageError
 from timeloom.pipeline.storage.location import Location
 from timeloom.pipeline.storage.locks import locked
@@ -81,8 +83,8 @@ def test_four_weeks_of_a_product(spark, tmp_path, monkeypatch, pytestconfig, cap
 def test_the_window_ends_yesterday_and_goes_to_the_stage_that_reads_the_log():
     yesterday = datetime.now(UTC).date() - timedelta(1)
     assert load_config(LOOP, {}).stage("prepare")["from_ds"] == str(yesterday - timedelta(6))
-    days, loop = {"from_ds": "2026-02-23", "to_ds": "2026-03-01"}, {"loop": {"to_ds": "2026-03-01"}}
-    config = load_config(LOOP, loop | {"timeline": {}})
+    days, end = {"from_ds": "2026-02-23", "to_ds": "2026-03-01"}, {"loop": {"to_ds": "2026-03-01"}}
+    config = load_config(LOOP, end | {"timeline": {}})
     assert config.stage("timeline").items() >= days.items()
     assert not config.stage("prepare").keys() & days.keys()
 
@@ -134,11 +136,7 @@ def test_only_a_whole_and_newer_release_replaces_the_published_one(timeloom, mak
     assert rl.load_policy(release / "model").model_id == first["model_id"] == release.name
 
     retry = turn(0.6)
-    assert (retry.status, retry.json["publish"]["skipped"], retry.json["evaluate"]["verdict"]) == (
-        0,
-        1,
-        "better",
-    )
+    assert (retry.status, retry.json["publish"], retry.json["evaluate"]["skipped"]) == (0, first, True)
     backfill = turn(0.1, "2026-03-09")
     assert (backfill.status, backfill.json["evaluate"]["verdict"]) == (4, "better")
     assert "Its window ends on 2026-03-09" in backfill.err
@@ -180,3 +178,22 @@ def test_only_doubts_about_the_log_hold_training(kind, hold_on, goes_on, tmp_pat
 def test_the_manual_shows_the_example(pytestconfig):
     example = (pytestconfig.rootpath / "examples/daily_loop.yaml").read_text().partition("\n")[2]
     assert f"```yaml\n{example}```" in (pytestconfig.rootpath / "docs/serve/loop.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("last", "given", "expected"),
+    [
+        ("2026-03-10", {}, None),
+        ("2026-03-11", {}, {"from_ds": "2026-03-11", "served": False}),
+        ("2026-03-13", {}, {"from_ds": "2026-03-12"}),
+        ("2026-03-31", {}, {"from_ds": "2026-03-25"}),
+        ("2026-03-31", {"from_ds": "2026-03-29"}, {"from_ds": "2026-03-29"}),
+    ],
+)
+def test_a_policy_answers_only_for_the_days_that_it_served(last, given, expected, tmp_path, monkeypatch):
+    monkeypatch.setattr(loop, "read_manifest", lambda *_: SimpleNamespace(ds_range=("2026-03-01", last)))
+    monkeypatch.setattr(rl, "monitor", lambda *_, overwrite, seed, report, **days: {"days": days})
+    config, folder = load_config(LOOP, {"monitor": given}), Location.of(tmp_path)
+    manifest = ReleaseManifest(model_id="a", from_ds="2026-03-04", to_ds="2026-03-10", replaced=None)
+    turn = Turn(config, config.loop, RunFolders.under(folder), None, "a", Release(folder, manifest), None)
+    assert turn.monitor().get("days") == expected
