@@ -55,8 +55,8 @@ def test_a_count_far_from_the_loggers_is_found(models, sends, count):
     rows, ratios = choices(held_out, sends)
     given = held_out.episodes, held_out.outcomes[:, MESSAGES], models.describe(rows, own), MESSAGES
     found = DescribedRows(*given, models.output(MESSAGES), False, own.own_values[MESSAGES]).of_policy(ratios)
-    error = found.returns.std() / np.sqrt(USERS)
-    assert abs(found.returns.mean() - count) < 3 * error + 0.001 < 0.3
+    half_width = np.hypot(1.96 * found.returns.std() / np.sqrt(USERS), found.fit.margin)
+    assert abs(found.returns.mean() - count) < min(half_width, 0.04 * count) + 0.001
     assert not own.hides_state[MESSAGES]
     assert found.fit.failed is None
     assert (found.fit.margin < 0.001) == (count == 0), "only a shift of the states leaves any doubt"
