@@ -50,7 +50,8 @@ def export(
         content = traced.as_bytes(suffix)
         confirm()
         file.write(content)
-    _record_policy(traced, content if suffix == ONNX else None, register_as)
+    if report:
+        _record_policy(traced, content if suffix == ONNX else None, register_as)
     explores, is_continuous = is_exploring(policy), saved.model.task.actions.kind == "continuous"
     return {
         "published": True,
@@ -67,7 +68,7 @@ def export(
 
 
 def _record_policy(traced: Traced, as_onnx: bytes | None, register_as: str | None) -> None:
-    if record := current_record():  # Only a gated export is tracked.
+    if record := current_record():
         from timeloom.rl.serving.mlflow_model import save_mlflow_model
 
         with gathering("the policy"):
