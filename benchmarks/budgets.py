@@ -10,6 +10,7 @@ import logging
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -164,6 +165,13 @@ def measure(case: Case, budget: str, with_guardrails: bool) -> None:
     print(f"{run['log']} {budget}: {run['gain']:+.1%} of {run['optimum_gain']:+.1%}; {used}", file=sys.stderr)
 
 
+def measure_all(case: Case, budgets: list[str], with_guardrails: bool) -> None:
+    torch.set_num_threads(1)
+    progress_log.setLevel(logging.ERROR)
+    for budget in budgets:
+        measure(case, budget, with_guardrails)
+
+
 def summarise(cases: list[Case]) -> dict:
     """A refused run gains nothing, and counts as not within its limits."""
     runs = []
@@ -207,15 +215,15 @@ def main() -> None:
     parser.add_argument(
         "--no-guardrails", action="store_true", help="skip evaluate, which takes half the time"
     )
+    parser.add_argument("--workers", type=int, default=1, help="logs at once")
     options = parser.parse_args()
-    torch.set_num_threads(1)
-    progress_log.setLevel(logging.ERROR)
     with tempfile.TemporaryDirectory() as scratch:
         logs = (Log(family, seed, ROWS, with_metrics=True) for family, seed in LOGS[options.part])
         cases = [Case(Bench(log, options.work or Path(scratch))) for log in logs]
-        for case in (each for each in cases if not options.log or each.bench.log.name in options.log):
-            for budget in options.budget:
-                measure(case, budget, not options.no_guardrails)
+        chosen = [each for each in cases if not options.log or each.bench.log.name in options.log]
+        with ProcessPoolExecutor(options.workers) as pool:
+            work = partial(measure_all, budgets=options.budget, with_guardrails=not options.no_guardrails)
+            list(pool.map(work, chosen))
         summary = summarise(cases)
     print(json.dumps(summary)) if options.json else show(summary)
     sys.exit(not summary["passed"])
