@@ -72,10 +72,10 @@ def _realised(realised: Result) -> Iterator[str]:
 
 
 def _outcome(outcome: Result) -> str:
-    promised = (
-        f", {outcome['status']} the promised {_interval(outcome['promised'])}" if outcome["status"] else ""
-    )
-    return _interval(outcome) + promised
+    if not (status := outcome["status"]):
+        return _interval(outcome)
+    relation = "in line with" if status == "within" else status
+    return f"{_interval(outcome)}, {relation} the promised {_interval(outcome['promised'])}"
 
 
 def _interval(interval: Result) -> str:

@@ -89,7 +89,8 @@ def _foreign_group(foreign: ForeignRows, sample: Sample, found: Matches) -> Bool
     is_inside = np.isin(sample.unit, units := np.unique(sample.unit[is_foreign]))
     if len(units) < _LEAST_HELD_OUT_UNITS or is_inside.mean() > _MOST_HELD_OUT:
         return nothing
-    if (~is_foreign[is_inside & (foreign.choices(sample.table) > 1)]).mean() > _MOST_MIXED:
+    is_mixed = is_inside & ~is_foreign & (foreign.choices(sample.table) > 1)
+    if is_mixed.sum() > _MOST_MIXED * is_inside.sum():
         return nothing
     day = np.unique(vector(sample.table, "ds"), return_inverse=True)[1]
     counts, inside = np.bincount(day), np.bincount(day, is_inside)
@@ -105,7 +106,7 @@ def _favourite_gap(sample: Sample, found: Matches, rows: Bools) -> tuple[float, 
     assert found.choices is not None
     expected, weight = found.choices.favourite.at(found.level)[rows], sample.weight[rows]
     errors = np.bincount(sample.unit[rows], weight * (found.choices.took_favourite[rows] - expected))
-    variance = max(errors @ errors, weight**2 @ (expected * (1 - expected)), 1e-12)
+    variance = max(float(errors @ errors), float(weight**2 @ (expected * (1 - expected))), 1e-12)
     return float(errors.sum() / weight.sum()), float(errors.sum() / np.sqrt(variance))
 
 

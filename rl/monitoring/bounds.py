@@ -1,7 +1,7 @@
 """Drift against a manifest alone, for models that store no statistics of their training rows.
 
 A manifest has no histogram and no sample size. So each check is of a bound that any training log of a few
-dozen units would have kept, and only gross changes show.
+hundred units would have kept, and only gross changes show.
 """
 
 from collections.abc import Iterator
@@ -20,9 +20,9 @@ from timeloom.rl.monitoring.shifts import Limits, Shift, percent
 from timeloom.rl.report.rendering import number
 
 _CHECKS = 5
-_UNSEEN_SHARE = 0.02
-"""What may lie outside a sample's range, or its few categories, by chance."""
-_FEW_CATEGORIES, _LONG_TAIL_SHARE = 20, 0.5
+_UNSEEN_SHARE, _OUTSIDE_SHARE = 0.02, 0.08
+"""What a sample may miss by chance: of one category or a few, and beyond its range."""
+_FEW_CATEGORIES, _LONG_TAIL_SHARE = 12, 0.8
 _STDDEVS = 2
 _NARROW_STDDEVS, _LEAST_DISTINCT = 0.4, 10
 _TYPICAL_VALUES = 200
@@ -77,7 +77,7 @@ def _bounds(observed: Observed, values: Floats) -> Iterator[tuple[DriftKind, Boo
         return
     span = f"{number(feature.low + feature.offset)} to {number(feature.high + feature.offset)}"
     is_outside = (values < np.float32(feature.low)) | (values > np.float32(feature.high))
-    yield "distribution", is_outside, _UNSEEN_SHARE, f"outside the training range of {span}"
+    yield "distribution", is_outside, _OUTSIDE_SHARE, f"outside the training range of {span}"
     if feature.type == "binary":
         is_between = (values > feature.low) & (values < feature.high)
         yield "distribution", is_between, _UNSEEN_SHARE, f"between the two of training, {span}"

@@ -17,7 +17,7 @@ from timeloom.rl.monitoring.reference import Reference
 from timeloom.rl.monitoring.schema import Drift
 from timeloom.rl.monitoring.series import Observed, observe
 from timeloom.rl.monitoring.settings import MonitorSettings
-from timeloom.rl.monitoring.shifts import Limits, Shift
+from timeloom.rl.monitoring.shifts import Limits, Shift, percent
 from timeloom.rl.monitoring.window import Sample
 
 _DRIFT_SHARE = 0.5
@@ -97,11 +97,16 @@ def feature_notes(
 ) -> list[str]:
     names, notes = [each.learned.name for each in alignment.inputs], []
     if not has_reference:
-        blind = "" if saved.manifest.format_version > 1 else ", and a rise in missing values does not"
         notes.append(
-            f"The model stores no statistics of its training rows, so only gross drift shows{blind}. "
+            "The model stores no statistics of its training rows, so only gross drift shows. "
             "For the full checks, give its dataset with --set training_data=DIR, or train it again."
         )
+        stored = [each.stored for each in alignment.states if each.stored]
+        lacking = [
+            f"{x.name} ({percent(x.missing_share)})" for x in stored if x.missing_share >= settings.min_drift
+        ]
+        if lacking and saved.manifest.format_version == 1:
+            notes.append(f"Nor does it say if these were as often missing in training: {listing(lacking)}.")
     if idle := [each for each in settings.ignore if not any(_is_listed(name, [each]) for name in names)]:
         notes.append(f"No feature of the model matches this in `ignore`: {listing(idle)}.")
     if unused := alignment.unused:

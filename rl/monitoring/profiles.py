@@ -109,7 +109,7 @@ def labelled(observed: Observed) -> tuple[NDArray[np.str_], Ints]:
 
 
 def _quantiles(ordered: Floats, levels: Floats) -> Floats:
-    return ordered.take(np.ceil(levels * len(ordered) - 1e-9).astype(np.int64).clip(1) - 1)
+    return np.asarray(ordered.take(np.ceil(levels * len(ordered) - 1e-9).astype(np.int64).clip(1) - 1))
 
 
 def _numbers(series: Series, offset: float) -> Numbers:

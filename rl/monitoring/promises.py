@@ -80,15 +80,19 @@ def value_alerts(realised: Realised, report: Report | None) -> tuple[list[Alert]
         message = (
             f"The realised value is {_shown(realised)}, and the report promised {_shown(realised.promised)}."
         )
-        if gain and not alerts and (gain.lower or 0) > 0:
-            notes.append(
-                f"{message} But the gain over the held-out group holds, so the cause is not the policy."
-            )
+        if gain and not alerts and (gain.lower or 0) > 0 and _fell_too(realised, report):
+            notes.append(f"{message} But the held-out group fell too, and the gain over it holds.")
         else:
             alerts.append(Alert(kind="value", message=message))
     for guardrail in report.guardrails if report else ():
         alerts += _broken_guardrail(realised, guardrail, report)
     return alerts, notes
+
+
+def _fell_too(realised: Realised, report: Report | None) -> bool:
+    now = realised.holdout.held_out.upper if realised.holdout else None
+    before = report.baseline.lower if report and report.baseline else None
+    return now is not None and before is not None and now < before
 
 
 def _broken_guardrail(

@@ -21,6 +21,8 @@ from timeloom.rl.cpe.data.discounting import Bools, Floats, Ints
 FOLD = 10
 
 _DECIMALS = 8
+_MORE_VOTERS = 2
+"""A later log of more units may be a sample of rows, whose units are the heavy ones. It needs no vote."""
 
 
 class Shares(Record):
@@ -99,6 +101,7 @@ def compare_shares(before: Shares, now: Shares) -> Change:
     votes = [np.array(each.vote) for each in sides]
     is_gross = (shares[1] >= FOLD * shares[0]) & (votes[1] >= FOLD * votes[0])
     is_gross |= (1 - shares[1] >= FOLD * (1 - shares[0])) & (1 - votes[1] >= FOLD * (1 - votes[0]))
+    is_gross &= now.voters <= _MORE_VOTERS * before.voters
     by_votes = _deviance(votes, [np.full(len(common), each.voters) for each in sides])
     return Change(shares[0], shares[1], np.maximum(_deviance(shares, sizes), by_votes * is_gross))
 

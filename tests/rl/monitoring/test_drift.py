@@ -267,3 +267,14 @@ def test_released_models_find_their_own_data_unchanged_and_a_lost_feature(model,
     manifest["features"][0] |= {"id": 987, "name": "other"}
     (data / "manifest.json").write_text(json.dumps(manifest))
     assert named(data, model) == {(name, "absent")}
+
+
+def test_a_released_manifest_cannot_judge_missing_values_and_says_so(log, models, tmp_path):
+    manifest = json.loads(
+        (model := shutil.copytree(models[False], tmp_path / "model")).joinpath("manifest.json").read_text()
+    )
+    (model / "manifest.json").write_text(json.dumps(manifest | {"format_version": 1}))
+    features = week(14)
+    result = rl.monitor(log(features | {"age": third_missing(features["age"])}), model, served=False)
+    assert result["alerts"] == []
+    assert "as often missing in training: age (33%), sparse" in result["notes"][1]

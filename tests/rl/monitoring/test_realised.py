@@ -160,7 +160,13 @@ def test_a_few_rows_without_a_rare_reward_break_no_promise(episodes, rule, promi
 
 @pytest.mark.parametrize(
     ("served", "held_out", "alerts"),
-    [(1, 0.5, []), (0.6, 0.1, []), (1, 0.9, ["holdout"]), (0.6, 0.9, ["holdout", "value"])],
+    [
+        (1, 0.5, []),
+        (0.6, 0.1, []),
+        (0.82, 0.44, ["value"]),
+        (1, 0.9, ["holdout"]),
+        (0.6, 0.9, ["holdout", "value"]),
+    ],
 )
 def test_a_held_out_group_tells_a_bad_season_from_a_bad_policy(
     episodes, rule, promise, served, held_out, alerts
