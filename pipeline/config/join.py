@@ -33,6 +33,8 @@ class ReadSettings(Settings):
     """The time zone of dates, and of timestamps that do not state one, such as `Europe/Paris`."""
     epoch_unit: EpochUnit | None = None
     """What a time that is a number counts since 1970. By default its size tells, from the year 1990 on."""
+    ds_column: Text = "ds"
+    """The column of days that the table is partitioned by, such as `dt`."""
     late_days: int = Field(0, ge=0, le=36_500)
     """With a date range: a row may lie in a `ds` partition this many days after its time."""
 
@@ -147,7 +149,7 @@ class JoinSettings(ReadSettings):
     snapshots: tuple[SnapshotTable, ...] = ()
     """A table of features, or a list of them. Each is a source, or a mapping of `input` and settings."""
     snapshot_time: Text | None = None
-    """The snapshots' column of times or dates. By default, `ds`."""
+    """The snapshots' column of times or dates. By default, their `ds_column`."""
     snapshot_key: Texts = ()
     """The snapshots' key columns, if they have other names than `key`."""
     snapshot_day: DayEdge | None = None

@@ -40,6 +40,7 @@ class TableAudit:
     has_only_days: bool
     has_only_midnights: bool
     lateness: Lateness | None
+    watched: dict[str, int]
     counted: Column
     """The condition of being among `rows`."""
 
@@ -64,6 +65,7 @@ def audit_table(table: Table, counted: Column) -> TableAudit:
         "least": F.min(lateness),
         "most": F.max(lateness),
         **{check: F.count_if(counted & fails) for check, fails in failures.items()},
+        **{f"watched_{at}": F.count_if(each) for at, each in enumerate(table.watched.values())},
     }
     (found,) = table.rows.agg(*(measure.alias(name) for name, measure in measures.items())).collect()
     return TableAudit(
@@ -76,6 +78,7 @@ def audit_table(table: Table, counted: Column) -> TableAudit:
         bool(found["days"]),
         bool(found["midnights"]),
         None if found["least"] is None else Lateness(found["least"], found["most"]),
+        {name: found[f"watched_{at}"] for at, name in enumerate(table.watched)},
         counted,
     )
 

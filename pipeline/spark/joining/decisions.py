@@ -105,9 +105,9 @@ def _written(table: Table, config: JoinSettings) -> dict[str, Column]:
     written, time = {field.name: field.column for field in table.raw.fields()}, table.time
     assert time
     is_unclear = table.raw.from_text or isinstance(time.type, FractionalType)
-    if is_unclear and time.name in written and time.name.lower() != "ds":
+    if is_unclear and time.name in written and not table.is_timed_by_ds:
         written[time.name] = F.timestamp_micros(C.TIME)
-    if config.add_ds and not table.ds:
+    if config.add_ds and "ds" not in map(str.lower, written):
         written["ds"] = F.date_from_unix_date(day_of(F.col(C.TIME), config.time_zone).cast("int")).cast(
             "string"
         )

@@ -5,11 +5,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from timeloom.pipeline.config.durations import DAY, SECOND, iso
+from timeloom.pipeline.errors import did_you_mean
 from timeloom.pipeline.spark.audit.audit import Problem, problem
 from timeloom.pipeline.spark.joining.plan import Plan
 
 _BIASING_SHARE = {"decisions": 0.1, "outcomes": 0.01, "snapshots": 0.1}
 _BIASING_ROWS = 5
+_MOST_TYPES = 1000
 _CHECK_BOTH = "Check that the keys are spelled alike in both tables, and that their times have the right zone"
 
 
@@ -24,15 +26,27 @@ def warnings_of_tables(plan: Plan) -> Iterator[Problem]:
             message = f"{audit.bad_rows:,} of {audit.rows:,} {name} are set aside, which may bias the log"
             yield _warning("biased_quarantine", name, audit.bad_rows, message)
     yield from _gaps(plan)
+    yield from _absent_events(plan)
     for snapshots in plan.snapshots:
         table, audit = snapshots.table, snapshots.audit
-        is_daily = audit.has_only_days or (table.time is not None and table.time.name.lower() == "ds")
+        is_daily = audit.has_only_days or table.is_timed_by_ds
         if audit.has_only_midnights and not (is_daily or snapshots.columns.settings.day):
             message = (
                 f"every time of the {table.name} is a midnight, and is taken as such. If a row describes "
                 "the day that begins then, its features leak: give --set snapshot_day=end, or else start"
             )
             yield _warning("midnight_snapshots", table.name, audit.rows, message)
+
+
+def _absent_events(plan: Plan) -> Iterator[Problem]:
+    for outcomes in plan.outcomes:
+        name, counts = outcomes.table.name, outcomes.audit.watched
+        if outcomes.audit.rows and (absent := [event for event, count in counts.items() if not count]):
+            types = outcomes.table.rows.select(outcomes.columns.event.alias("type")).dropna().distinct()
+            known = [row.type for row in types.orderBy("type").take(_MOST_TYPES)]
+            for event in absent:
+                message = f'none of the {name} has the type "{event}". {did_you_mean(event, known)}'
+                yield _warning("absent_event", name, 0, message)
 
 
 def _gaps(plan: Plan) -> Iterator[Problem]:

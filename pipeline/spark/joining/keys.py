@@ -12,7 +12,7 @@ from timeloom.pipeline.spark.sources.schema.scalars import as_text, refuse
 Key = Sequence[RawColumn]
 """The columns of one table's key."""
 
-_EXACT = {T.FloatType(): 2.0**24, T.DoubleType(): 2.0**53}
+_EXACT: dict[T.DataType, float] = {T.FloatType(): 2.0**24, T.DoubleType(): 2.0**53}
 
 
 def is_absent(field: RawColumn) -> Column:

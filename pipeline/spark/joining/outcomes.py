@@ -126,6 +126,7 @@ def _columns(table: Table, settings: OutcomeTable) -> OutcomeColumns:
     numbers = _numbers(table, settings, is_taken)
     columns = [*numbers.items()]
     for name in dict.fromkeys(settings.event):
+        table.watched[name] = event == name
         columns.append((name, F.when(event == name, 1.0)))
         columns += [(f"{name}_{value}", F.when(event == name, number)) for value, number in numbers.items()]
     if settings.count or not columns:

@@ -25,6 +25,9 @@ Names = tuple[str, ...]
 """A key of the decisions, as the settings name it."""
 
 _BY_ID = "__by_id"
+_ROWS_PER_TASK = 80_000
+"""A sort of so many rows stays in the processor's cache. The partitions that Spark would choose do not."""
+_USUAL_TASKS, _MOST_TASKS = 200, 2000
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,9 @@ class Plan:
         named = {columns[names]: key for names, key in decided.items()}
         rows = decision_rows(self.decisions, self.config, self.mature_until(), named)
         for names, column in columns.items():
-            rows = sweep(rows, column, outcomes[names], snapshots[names], names == self.config.key)
+            rows = sweep(
+                rows, column, outcomes[names], snapshots[names], names == self.config.key, self._tasks()
+            )
         return rows
 
     def log(self, swept: DataFrame) -> DataFrame:
@@ -76,6 +81,12 @@ class Plan:
             taken = F.col(C.snapshot_column(number))
             columns += [taken.getField(name).alias(name) for name in snapshots.columns.features]
         return swept.where((F.col(C.KIND) == C.DECISION) & (F.col(C.STATUS) == C.WRITTEN)).select(*columns)
+
+    def _tasks(self) -> int:
+        """At most Spark's usual number, or the session's if that is higher. Some platforms say "auto"."""
+        allowed = str(self.decisions.table.rows.sparkSession.conf.get("spark.sql.shuffle.partitions"))
+        most = max(_USUAL_TASKS, int(allowed)) if allowed.isdigit() else _MOST_TASKS
+        return min(most, 1 + sum(each.audit.rows for each in self.tables()) // _ROWS_PER_TASK)
 
     def _keys(self) -> tuple[dict[Names, Column], dict[str, dict[Names, Column]]]:
         """The decisions' keys that some table is matched on, and by each table's name its own."""

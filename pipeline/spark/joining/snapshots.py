@@ -36,19 +36,18 @@ def read_snapshots(spark: SparkSession, name: str, settings: SnapshotTable, deci
     """The snapshots that decisions of these times may take."""
     delay = _delay(settings)
     needed = decided.widened(microseconds(settings.max_age) + delay if settings.max_age else None, -delay)
-    is_daily = (settings.time or "ds").lower() == "ds"
+    time_name = settings.time or settings.ds_column
+    is_daily = time_name.lower() == settings.ds_column.lower()
     if is_daily:  # The partition of a day holds the snapshot of the next midnight, or of its own.
         lateness = Lateness() if settings.day == "start" else Lateness(-1, -1)
     else:  # A day's table is often written after midnight.
         lateness = Lateness(-1, settings.late_days)
 
     def read(days: Dates) -> tuple[Table, SnapshotColumns]:
-        table = Table.open(
-            spark, name, settings.input, settings, [settings.time or "ds", *settings.key], days
-        )
+        table = Table.open(spark, name, settings.input, settings, [time_name, *settings.key], days)
         table.key = [table.column(part, "the key, which --snapshot-key names") for part in settings.key]
         table.require_key(table.key)
-        table.read_time(table.column(settings.time or "ds", "the time, which --snapshot-time names"))
+        table.read_time(table.column(time_name, "the time, which --snapshot-time names"))
         if settings.day != "start":
             time, is_dated = F.col(C.TIME), table.is_dated(is_daily or settings.day == "end")
             ended = F.when(is_dated, end_of_day(time, settings.time_zone)).otherwise(time)

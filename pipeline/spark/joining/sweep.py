@@ -50,6 +50,7 @@ def sweep(
     outcomes: Sequence[OutcomeStream],
     snapshots: Sequence[SnapshotStream],
     is_main: bool,
+    tasks: int,
 ) -> DataFrame:
     """Give the decisions of `log` their outcomes and snapshots, in one shuffle on its column `key`.
 
@@ -65,7 +66,7 @@ def sweep(
         rows = rows.withColumn(_HASH, F.when(is_idle, _scattered()).otherwise(F.xxhash64(C.KEY)))
         group = [_HASH, C.KEY]
     by_key = Window.partitionBy(*group)
-    rows = _look_back(rows, by_key, snapshots, is_main)
+    rows = _look_back(rows.repartition(tasks, *group), by_key, snapshots, is_main)
     if outcomes:
         rows = _sum_by_decision(_credit(rows, by_key, outcomes), group, outcomes)
     return rows.drop(C.KEY, _HASH, _IS_CREDITED, _OPENS, *_OWNER.values())

@@ -46,6 +46,8 @@ class Table:
     key: list[RawColumn] = field(default_factory=list)
     added: list[str] = field(default_factory=list)
     """The columns that it adds to the log."""
+    watched: dict[str, Column] = field(default_factory=dict)
+    """Conditions whose rows the audit is to count."""
     faults: list[Fault] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
@@ -60,9 +62,12 @@ class Table:
         days: Dates,
     ) -> "Table":
         """The rows whose `ds` is within `days`, or unknown. `expected` are the columns that settings name."""
-        raw = open_table(spark, source, settings, [each for each in expected if each], days)
+        is_ds = settings.ds_column == "ds"  # Spark skips the folders of any other name, after listing them.
+        names = [each for each in expected if each]
+        raw = open_table(spark, source, settings, names, days if is_ds else (None, None))
+        raw = raw if is_ds else replace(raw, last_day=None)
         raw = replace(raw, place=f"the DataFrame of {name}") if isinstance(source, DataFrame) else raw
-        ds = next((each for each in raw.fields() if each.name.lower() == "ds"), None)
+        ds = next((each for each in raw.fields() if each.name.lower() == settings.ds_column.lower()), None)
         table = cls(name, raw, settings, raw.frame, ds, notes=list(raw.notes))
         if any(days) and ds:
             table.rows = raw.frame.withColumn(DS, table.day())
@@ -99,6 +104,10 @@ class Table:
         unreadable = F.col(TIME).isNull() & ~is_missing
         self.faults.append(Fault("missing_time", is_missing, F.lit(f"{time.name} is empty")))
         self.faults.append(Fault("unparsable", unreadable, F.concat_ws("", detail, advice)))
+
+    @property
+    def is_timed_by_ds(self) -> bool:
+        return bool(self.time and self.ds and self.time.name == self.ds.name)
 
     def is_dated(self, or_midnight: bool) -> Column:
         """Whether a row's time stands for a whole day. pandas stores a date as its first midnight."""

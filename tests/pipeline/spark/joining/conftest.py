@@ -8,13 +8,13 @@ from timeloom.pipeline.spark import join
 
 @pytest.fixture
 def stored(tmp_path):
-    """Writes columns or a pandas DataFrame as Parquet. With `by_day`, in a folder for each `ds`."""
+    """Writes columns or a pandas DataFrame as Parquet. A `partition` column gives its folders."""
 
-    def write(name, table, by_day=False):
+    def write(name, table, partition=None):
         table = (
             pa.Table.from_pandas(table, preserve_index=False) if hasattr(table, "iloc") else pa.table(table)
         )
-        pq.write_to_dataset(table, tmp_path / name, ["ds"] if by_day else None, coerce_timestamps="us")
+        pq.write_to_dataset(table, tmp_path / name, partition and [partition], coerce_timestamps="us")
         return tmp_path / name
 
     return write
@@ -22,7 +22,7 @@ def stored(tmp_path):
 
 @pytest.fixture
 def joined(spark, tmp_path):
-    """Runs `join`, by default on the columns `user` and `at`. Gives its result, and the log in order of `n`."""
+    """Runs `join`, by default on the columns `user` and `at`. Gives its result, and the log sorted by `n`."""
 
     def run(decisions, output="log", **settings):
         result = join(decisions, tmp_path / output, spark=spark, **{"key": "user", "time": "at"} | settings)

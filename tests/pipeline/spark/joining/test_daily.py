@@ -27,7 +27,7 @@ def test_daily_runs_equal_a_backfill_and_open_only_their_days(stored, joined, sp
     snapshots = events(rng, 200).drop(columns="at").drop_duplicates()
     snapshots["f_x"] = rng.normal(size=len(snapshots))
     tables = {"decisions": decisions, "outcomes": outcomes, "snapshots": snapshots}
-    source, *others = (stored(name, table, by_day=True) for name, table in tables.items())
+    source, *others = (stored(name, table, "ds") for name, table in tables.items())
     settings = {"value": "amount", "window": "1d", "max_age": "2d", "snapshots": others[1]}
     settings["outcomes"] = [others[0], {"input": others[0], "credit": "even", "prefix": "even_"}]
 
@@ -79,19 +79,13 @@ def test_rows_in_a_later_partition_than_their_time_are_found(stored, joined):
     def times(*texts):
         return pd.to_datetime([f"2026-03-{text}Z" for text in texts])
 
-    decisions = {"n": [0, 1], "user": [1, 1], "at": times("02 23:00", "03 02:00")}
-    # The partitions follow the clocks of Tokyo.
-    outcomes = {"user": [1] * 4, "at": times("01 20:00", "02 23:30", "03 20:00", "05 01:00")}
-    outcomes |= {"ds": [day(2), day(3), day(4), day(5)], "amount": [1, 2, 4, 8]}
-    outcomes["user"][2] = 2
-    decisions = {
-        name: [*values, extra]
-        for (name, values), extra in zip(decisions.items(), (2, 2, times("02 22:00")[0]), strict=True)
-    }
+    decisions = {"n": [0, 1, 2], "user": [1, 1, 2], "at": times("02 23:00", "03 02:00", "02 22:00")}
+    outcomes = {"user": [1, 1, 2, 1], "at": times("01 20:00", "02 23:30", "03 20:00", "05 01:00")}
+    outcomes |= {"dt": [20260302, 20260303, 20260304, 20260305], "amount": [1, 2, 4, 8]}  # Days in Tokyo.
 
     result, log = joined(
         stored("decisions", decisions),
-        outcomes=stored("outcomes", outcomes, by_day=True),
+        outcomes={"input": stored("outcomes", outcomes, "dt"), "ds_column": "dt"},
         value="amount",
         window="1d",
         from_ds=day(2),

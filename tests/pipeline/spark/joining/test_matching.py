@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 
 from timeloom.pipeline.spark import build_log
@@ -110,7 +111,10 @@ def test_ties_do_not_depend_on_the_order_of_the_input(spark):
     outcomes = pd.DataFrame({"user": np.arange(40), "at": START})
 
     def log(step):
-        given = [spark.createDataFrame(table[::step]) for table in (decisions, outcomes, snapshots)]
+        given = [
+            spark.createDataFrame(pa.Table.from_pandas(table[::step]))
+            for table in (decisions, outcomes, snapshots)
+        ]
         settings = {"key": "user", "time": "at", "window": "0s", "snapshot_time": "at"}
         return sorted(build_log(given[0], outcomes=given[1], snapshots=given[2], **settings).collect())
 
@@ -153,7 +157,7 @@ def test_events_duplicates_ids_and_several_keys(stored, joined):
         decision_id="n",
         outcome_id="order",
         event_column="type",
-        event=["buy", "refund"],
+        event=["buy", "refund", "veiw"],
         value="amount",
         window="12h",
         snapshots={
@@ -163,7 +167,9 @@ def test_events_duplicates_ids_and_several_keys(stored, joined):
         },
     )
 
-    assert log.drop(columns=["user", "item", "at", "extra"]).fillna(-1).to_dict("list") == {
+    assert log.drop(columns=["user", "item", "at", "extra", "veiw", "veiw_amount"]).fillna(-1).to_dict(
+        "list"
+    ) == {
         "n": [0, 1, 2],
         "amount": [6, 1, 4],
         "buy": [1, 1, 2],
@@ -176,4 +182,9 @@ def test_events_duplicates_ids_and_several_keys(stored, joined):
     assert [result[key] for key in counts] == [5, 3, 1, 1, 1]
     fates = {"credited": 5, "immature": 1, "unmatched": 2, "duplicate": 2, "ignored": 1, "quarantined": 0}
     assert result["outcomes"][0].items() >= (fates | {"rows": 11, "conflicting": 1}).items()
-    assert [each["check"] for each in result["problems"]] == ["duplicate", "conflicting_outcomes"]
+    assert [each["check"] for each in result["problems"]] == [
+        "absent_event",
+        "duplicate",
+        "conflicting_outcomes",
+    ]
+    assert 'Did you mean "view"?' in result["problems"][0]["message"]
