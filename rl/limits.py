@@ -14,6 +14,10 @@ RULES = {
     "at_least": ("must be at least", "headline", -1),
 }
 """For each rule: its wording, the interval that it bounds, and 1 for an upper limit or -1 for a lower."""
+REPRICING = (
+    "To explore within its constraints, run train again with --resume --set policy.epsilon=0.1, which only "
+    "searches new prices."
+)
 
 
 def _as_change(limit: float | str) -> float | str:

@@ -25,6 +25,7 @@ from timeloom.rl.cpe.inference.report_builder import build_report
 from timeloom.rl.cpe.policies.failures import naming_rows
 from timeloom.rl.cpe.policies.function import FunctionPolicy
 from timeloom.rl.cpe.policies.loading import LoadedPolicy, PolicyLike, is_stored, load_targets, name_of
+from timeloom.rl.cpe.policies.trained import limits_at_risk
 from timeloom.rl.cpe.scoring.cross_fitting import join_folds, join_references
 from timeloom.rl.cpe.scoring.held_out import HeldOutSplit
 from timeloom.rl.cpe.scoring.nuisance_models import ACTION_KINDS, NuisanceCache
@@ -109,6 +110,12 @@ def _report(cache: NuisanceCache, policies: list[LoadedPolicy], candidates: list
     caveats = ACTION_KINDS[manifest.actions.kind].caveats(outputs[0].episodes, rows)
     if candidates and settings.split == "all":
         caveats.append("The select split chose among the policies, so its rows are left out.")
+    saved = policies[0].saved
+    if has_constraints := bool(saved and saved.manifest.budget):
+        reasons = [each for each in report.reasons if each != report.caution]
+        report = report.model_copy(update={"caution": None, "reasons": reasons})
+        caveats.append("The simple policies that it is held against need not keep its constraints.")
+    guardrails = (limits_at_risk(saved) if saved else {}) | settings.guardrails
     further = {
         "model_id": policies[0].model_id,
         "dataset_id": manifest.dataset_id,
@@ -116,9 +123,9 @@ def _report(cache: NuisanceCache, policies: list[LoadedPolicy], candidates: list
         "reasons": [*report.reasons, *caveats, *_assumptions(policies, scores)],
         "action_shares": scores[0].shares,
         "candidates": candidates,
-        "guardrails": check_guardrails(report.model_dump(mode="json")["metrics"], settings.guardrails),
+        "guardrails": check_guardrails(report.model_dump(mode="json")["metrics"], guardrails),
     }
-    return explainer.explained(report.model_copy(update=further), usable.failed)
+    return explainer.explained(report.model_copy(update=further), usable.failed, has_constraints)
 
 
 def _score_fold(
@@ -186,7 +193,8 @@ def _check_dataset(dataset: Dataset, settings: EvaluateSettings, is_ranked: bool
 def _check_policies(dataset: Dataset, policies: list[LoadedPolicy], settings: EvaluateSettings) -> None:
     for each in policies if settings.q_model == "heads" else ():
         _check_heads(dataset, each)
-    saved = [each.saved for each in policies if each.saved]
+    for model in (saved := [each.saved for each in policies if each.saved]):
+        limits_at_risk(model)  # It refuses those that no report can check.
     ACTION_KINDS[dataset.manifest.actions.kind].check_request(dataset, saved, settings)
     if settings.split == "all":
         check_unseen(dataset, policies, settings)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from timeloom.rl.limits import REPRICING
 from timeloom.rl.report.schema import Interval, Reference, Report, Segment
 
 _MOST_ACTIONS, _LEAST_SHOWN = 3, 0.005
@@ -55,9 +56,11 @@ def named_references(report: Report) -> dict[str, Reference]:
     return found | ({"The logged policy without its exploration": greedy} if greedy else {})
 
 
-def no_exploration(setting: str | None) -> str:
+def no_exploration(setting: str | None, has_constraints: bool = False) -> str:
     """What is said of a policy that does not explore. `setting` is the one of `policy` that changes that."""
     said = "The policy does not explore, so its log cannot evaluate any later policy."
+    if has_constraints:
+        return f"{said} {REPRICING}"
     if setting is None:
         return f"{said} Launch it with some random actions, and log their probabilities."
     return f"{said} To launch with exploration, evaluate and export with --set policy.{setting}=0.1."

@@ -7,7 +7,8 @@ from timeloom.pipeline.errors import UsageError
 from timeloom.pipeline.settings import parse_settings
 from timeloom.pipeline.storage.artifacts import claimed_file
 from timeloom.pipeline.storage.location import Location, PathLike
-from timeloom.rl.cpe.policies.trained import is_exploring, saved_with_exploration
+from timeloom.rl.cpe.policies.trained import is_exploring, limits_at_risk, saved_with_exploration
+from timeloom.rl.limits import REPRICING
 from timeloom.rl.models.files import load_model
 from timeloom.rl.report.wording import no_exploration
 from timeloom.rl.serving.gate import pass_gate
@@ -43,6 +44,11 @@ def export(
     check_registry(register_as, "--register-as")
     saved = saved_with_exploration(load_model(model), chosen.policy.changes)
     model_id, policy = saved.model_id, saved.model.settings.policy
+    if limits_at_risk(saved) and not chosen.require:
+        raise UsageError(
+            f"at another exploration the model may break its constraints. {REPRICING} Or evaluate at this "
+            "level, which checks them, and give that report with --require."
+        )
     report = Location.of(chosen.require) if chosen.require else None
     checked_guardrails = pass_gate(saved, report, chosen.guardrails) if report else []
     with claimed_file(file, overwrite, [model, report if report and report.is_file() else None]) as confirm:
@@ -52,7 +58,13 @@ def export(
         file.write(content)
     if report:
         _record_policy(traced, content if suffix == ONNX else None, register_as)
-    explores, is_continuous = is_exploring(policy), saved.model.task.actions.kind == "continuous"
+    has_constraints, is_continuous = (
+        bool(saved.manifest.budget),
+        saved.model.task.actions.kind == "continuous",
+    )
+    explores = (
+        policy.epsilon > 0 if has_constraints else is_exploring(policy)
+    )  # Its softmax only breaks ties.
     return {
         "published": True,
         "output": str(file),
@@ -63,7 +75,9 @@ def export(
         "guardrails": checked_guardrails,
         "policy": policy.model_dump(),
         "explores": explores,
-        "notes": [] if explores else [no_exploration("noise" if is_continuous else "epsilon")],
+        "notes": []
+        if explores
+        else [no_exploration("noise" if is_continuous else "epsilon", has_constraints)],
     }
 
 

@@ -45,12 +45,15 @@ class TreeSettings(EffectSettings):
         return {} if given is None else given
 
     @model_validator(mode="after")
-    def _constraints_have_effects(self) -> Self:
+    def _check_constraints(self) -> Self:
         if self.constraints and (self.constant is not None or not self.improvements):
             raise ValueError(
                 "constraints need learned effects, and a model with `constant` or improvements=0 has none. "
                 "Train afresh, without those."
             )
+        for name, rules in self.constraints.items():
+            if name.startswith(SHARE) and max(rules.at_most or 0, rules.at_least or 0) > 1:
+                raise ValueError(f"constraints.{name} limits a share, which lies from 0 to 1: 10% is 0.1")
         return self
 
 

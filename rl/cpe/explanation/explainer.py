@@ -65,7 +65,7 @@ class Explainer:
             with self._part("segments", scored.nuisance.settings.seed):
                 self._segmentation.add_baseline(scored)
 
-    def explained(self, report: Report, failed: Sequence[FailedCheck]) -> Report:
+    def explained(self, report: Report, failed: Sequence[FailedCheck], has_constraints: bool) -> Report:
         """`failed` are the checks of the data."""
         with np.errstate(all="ignore"):
             segments = self._segmentation.segments(report, failed) if self._segmentation else []
@@ -75,7 +75,7 @@ class Explainer:
         if warning:
             reasons.insert(1 + bool(report.caution), warning)
         if not self._exploration.explores:
-            reasons.append(no_exploration(self._setting))
+            reasons.append(no_exploration(self._setting, has_constraints))
         further = {
             "drivers": self._drivers[0],
             "action_drivers": self._drivers[1],

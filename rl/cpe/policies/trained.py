@@ -8,9 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from timeloom.pipeline.errors import UsageError
 from timeloom.pipeline.settings import parse_settings
+from timeloom.rl.algorithms.effects.trees import SHARE, TreeSettings
 from timeloom.rl.cpe.data.encoding import Actor, FeatureEncoder
 from timeloom.rl.cpe.policies.target import TargetPolicy, among_known
+from timeloom.rl.limits import REPRICING, Guardrails
 from timeloom.rl.models.files import SavedModel
 from timeloom.rl.models.model import Model, check_exploration
 from timeloom.rl.settings import PolicySettings
@@ -56,3 +59,14 @@ def with_exploration(model: Model, changes: Mapping[str, Any]) -> Model:
 def saved_with_exploration(saved: SavedModel, changes: Mapping[str, Any]) -> SavedModel:
     """The same for a saved model, whose `model_id` follows."""
     return replace(saved, model=with_exploration(saved.model, changes)) if changes else saved
+
+
+def limits_at_risk(saved: SavedModel) -> Guardrails:
+    """A model's constraints, if it now explores otherwise than when its prices were set."""
+    if not saved.manifest.budget or saved.model.settings.policy == saved.manifest.policy:
+        return {}
+    settings = saved.model.settings
+    assert isinstance(settings, TreeSettings)
+    if shares := [name for name in settings.constraints if name.startswith(SHARE)]:
+        raise UsageError(f"at another exploration the model may break its limit on {shares[0]}. {REPRICING}")
+    return settings.constraints

@@ -1,6 +1,5 @@
 """Makes trained trees keep their `constraints`, or refuses limits that cannot be met."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -12,8 +11,9 @@ from timeloom.rl.algorithms.effects.trees import EffectTrees
 from timeloom.rl.models.budget import Budget, Frontier, FrontierPoint, KeptLimit, LoggedPoint
 from timeloom.rl.models.model import Model
 from timeloom.rl.training.budgets.costs import learn_costs
-from timeloom.rl.training.budgets.limits import Limit
+from timeloom.rl.training.budgets.limits import Limit, Reading
 from timeloom.rl.training.budgets.search import ROUNDS, Point, Search
+from timeloom.rl.training.budgets.solution import needless_loss, solve
 from timeloom.rl.training.budgets.trials import REWARD, Trials
 from timeloom.rl.training.sources.whole_log import WholeLog, read_whole_log
 
@@ -34,52 +34,21 @@ def keep_constraints(model: Model, dataset: Dataset, whole: WholeLog | None) -> 
         np.errstate(all="ignore"),
     ):
         trials = Trials(dataset, algorithm, whole)
-        search, chosen, kept = _searched(trials, limits, advance)
+        found = solve(trials, limits, advance)
+        search, chosen, kept = found.search, found.point, found.kept
         if not chosen.is_within:
             raise _refusal(kept, search.limits, chosen, algorithm)
         frontier = []
         for cost in range(len(settings.constraints) if count else 0):
             frontier.append(_frontier(trials, search, chosen, cost, count))
             advance(count)
-    prices = search.solver.prices(chosen.multipliers) / algorithm.reward_scale
-    for key, price in zip(algorithm.cost_keys.values(), prices, strict=True):
+        _warn(kept, chosen, needless_loss(trials, found))
+    if found.policy != settings.policy:
+        log.info("Many users are tied at the price, so a softmax serves a random part of them")
+        model.settings = algorithm.settings
+    for key, price in zip(algorithm.cost_keys.values(), found.prices / algorithm.reward_scale, strict=True):
         algorithm.tables.cost(key).price.fill_(price)
-    _warn(kept, chosen)
     return Budget(constraints=kept, frontier=frontier)
-
-
-def _searched(
-    trials: Trials, limits: list[Limit], advance: Callable[[int], None]
-) -> tuple[Search, Point, list[KeptLimit]]:
-    """A limit that no policy would pass as a guardrail is kept by the estimate's own margin alone."""
-    provable: dict[int, float | str] = {}
-    while True:
-        point = (search := Search(trials, limits, advance)).run()
-        nearest = {
-            place: limits[place].nearest(point.readings[place], float(point.slack[place]))
-            for place in np.flatnonzero(point.excess > 0).tolist()
-        }
-        given_up = [at for at in nearest if limits[at].proves and point.readings[at].reported]
-        if not given_up:
-            break
-        provable |= {place: nearest[place] for place in given_up}
-        limits = [replace(each, proves=place not in provable) for place, each in enumerate(limits)]
-    kept = [
-        KeptLimit(
-            metric=limit.metric,
-            rule=limit.rule,
-            limit=limit.limit,
-            met=place not in nearest,
-            value=reading.own.value,
-            logged=reading.logged.value,
-            margin=limit.margin(reading),
-            price=point.multipliers[place],
-            provable=limit.is_provable(reading),
-            nearest=(provable | nearest).get(place),
-        )
-        for place, (limit, reading) in enumerate(zip(limits, point.readings, strict=True))
-    ]
-    return search, point, kept
 
 
 def _frontier(trials: Trials, search: Search, chosen: Point, cost: int, count: int) -> Frontier:
@@ -100,11 +69,17 @@ def _frontier(trials: Trials, search: Search, chosen: Point, cost: int, count: i
     )
 
 
-def _warn(kept: list[KeptLimit], chosen: Point) -> None:
+def _warn(kept: list[KeptLimit], chosen: Point, loss: Reading | None) -> None:
+    if loss:
+        log.warning(
+            "The policy is expected to earn %.4g, and the logger, which keeps these limits, %.4g. The "
+            "margins cost the gain: log more rows, loosen the limits, or lower constraint_margin.",
+            *(loss.own.value, loss.logged.value),
+        )
     for each in kept:
         if each.nearest is not None:
             log.warning(
-                "The policy keeps constraints.%s.%s, but no report on the eval split can prove that: as a "
+                "The policy keeps constraints.%s.%s, but the eval split is too small to prove that: as a "
                 "guardrail it may fail. The nearest limit that can be proved is %s.",
                 *(each.metric, each.rule, _shown(each.nearest)),
             )

@@ -65,6 +65,14 @@ class Search:
             tried += map(self._try, self.sweep(start.multipliers, unmet, _SWEPT))
         return min(tried, key=lambda each: (*_shortfall(each), -self.solver.reward(each.multipliers)))
 
+    def gap(self, point: Point) -> float:
+        """By what share of a cost the best prices miss a limit that binds, to first order around a trial."""
+        targets = point.levels - point.excess / self._units
+        multipliers = self.solver.solve(targets)
+        excess = (self.solver.levels(multipliers) - targets) * self._units
+        sizes = [max(abs(each.logged.value), abs(each.own.value)) or 1 for each in point.readings]
+        return float((np.where(multipliers > 0, np.abs(excess), excess) / sizes).max())
+
     def sweep(self, multipliers: Floats, limit: int, count: int) -> list[Floats]:
         """So many multipliers that space a limit's cost evenly, from no price on it to the highest."""
         own = np.array([each.cost == self.limits[limit].cost for each in self.limits])

@@ -8,6 +8,7 @@ import numpy as np
 from timeloom.pipeline.formats.dataset import Dataset
 from timeloom.rl.algorithms.effects.trees import SHARE, EffectTrees
 from timeloom.rl.boosting.bins import Floats
+from timeloom.rl.settings import PolicySettings
 from timeloom.rl.training.budgets.costs import PricedRows
 from timeloom.rl.training.budgets.limits import Measured, Reading
 from timeloom.rl.training.budgets.rehearsal import Rehearsal, Timeline
@@ -44,13 +45,21 @@ class Trials:
         self._rehearse = Rehearsal(dataset, algorithm, whole, timeline, outcomes, self.rows.logger)
         self._known: dict[tuple[bytes, int], Reading] = {}
 
+    @property
+    def policy(self) -> PolicySettings:
+        return self.rows.algorithm.settings.policy
+
+    def set_policy(self, policy: PolicySettings) -> None:
+        """How the model turns its scores into choices, from now on."""
+        self.rows.algorithm.settings = self.rows.algorithm.settings.model_copy(update={"policy": policy})
+
     def unit(self, output: int) -> float:
         """What a first-order total of 1 is in the output's readings."""
         return 1 / float(self.rows.weight.sum()) if output in self._actions else 1.0
 
     def __call__(self, prices: Floats, outputs: Sequence[int], guarded: bool = True) -> list[Reading]:
         """Unless `guarded`, new readings lack what a report would say."""
-        key = (prices + 0.0).tobytes()
+        key = self.policy.kind.encode() + (prices + 0.0).tobytes()
         if new := sorted({each for each in outputs if (key, each) not in self._known}):
             served, held_out = self.rows.policy(prices), self.rows.policy(prices, held_out=True)
             counts = [self._decisions] if self._decisions and self._actions.keys() & new else []

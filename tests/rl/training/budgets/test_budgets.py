@@ -8,7 +8,7 @@ import torch
 
 from timeloom.jobs.cli.main import execute
 from timeloom.pipeline import UsageError
-from timeloom.rl import Predictor, UnmetConstraintsError, evaluate, export, load_policy, train
+from timeloom.rl import Predictor, RefusedError, UnmetConstraintsError, evaluate, export, load_policy, train
 from timeloom.rl.algorithms.registry import check_settings
 from timeloom.rl.models.files import load_model
 from timeloom.rl.models.runtime import open_session
@@ -95,6 +95,46 @@ def test_it_passes_as_a_guardrail_and_the_export_serves_it(data, trained, tmp_pa
     export(trained[0], tmp_path / "policy.onnx")
     served = Predictor(tmp_path / "policy.onnx")
     assert [served.decide({"0": x}).action for x in (0.2, 0.5, 0.8)] == ["0", "0", "1"]
+
+
+def test_another_exploration_must_show_that_it_keeps_the_limits(data, trained, tmp_path):
+    """An epsilon of 0.5 takes the count from under 0.4 to about 0.5."""
+    exploring = {"policy": {"epsilon": 0.5}}
+    with pytest.raises(UsageError, match=r"may break its constraints.*--resume"):
+        export(trained[0], tmp_path / "policy.onnx", **exploring)
+    report = evaluate(data, trained[0], tmp_path / "report", explain=False, fit_steps=50, **exploring)
+    assert (report["verdict"], report["caution"]) == ("better", None)
+    with pytest.raises(RefusedError, match=r"must be at most 0\.4, but it is 0\.[45]"):
+        export(trained[0], tmp_path / "policy.onnx", require=tmp_path / "report", **exploring)
+
+
+@pytest.mark.parametrize("rules", [{"at_most": 0.4}, {"at_least": 0.2, "at_most": 0.4}])
+def test_equal_users_share_a_budget_by_chance(make_dataset, tmp_path, rules):
+    """A message earns 1, and 2 for half of the users. So 80% of those get one, and none of the others."""
+    random = np.random.default_rng(0)
+    kind, action = random.integers(2, size=(2, 2_000))
+    log = {"state": 1.0 * kind[:, None], "action": action, "action_probability": np.full(2_000, 0.5)}
+    log |= {"reward": action * (1 + kind) + random.normal(0, 0.1, 2_000), "metrics": 1.0 * action[:, None]}
+    data = make_dataset(log, metrics=(NAME,))
+    train(data, tmp_path, constraints={NAME: rules}, constraint_margin=0, **QUICK)
+    assert load_policy(tmp_path)(np.array([[0.0], [1.0]]))[:, 1] == pytest.approx([0, 0.8], abs=0.05)
+
+
+def test_a_margin_that_costs_the_whole_gain_is_given_up(two_splits, tmp_path):
+    """Half of the messages draw a complaint, and 60 rows are to judge that. The logger earns 0.25."""
+    logs = [campaign(seed, rows) for seed, rows in ((0, 4_000), (1, 60))]
+    for log in logs:
+        log["metrics"] = log["metrics"] * np.random.default_rng(2).integers(2, size=(len(log["action"]), 1))
+    data = two_splits(logs[0], logs[1] | {"mdp_id": -1 - np.arange(60)}, metrics=(NAME,))
+    [kept] = train(data, tmp_path, constraints={NAME: {"max_rise": "5%"}}, **QUICK)["constraints"]
+    assert (kept["met"], kept["provable"]) == (True, False)
+    assert float(kept["nearest"].removesuffix("%")) > 20
+    assert 0.55 < load_policy(tmp_path)(USERS)[:, 1:].sum(1).mean() <= 0.7
+
+
+def test_a_share_is_at_most_1(rebudget):
+    with pytest.raises(UsageError, match=r"10% is 0\.1"):
+        rebudget({"share:1": {"at_most": 10}})
 
 
 def test_a_new_budget_holds_with_exploration_and_fits_nothing(rebudget, trained):
