@@ -6,6 +6,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 from scipy.sparse import csc_array
+from scipy.special import comb
 
 from timeloom.pipeline.formats.feature import Feature
 from timeloom.rl.cpe.data.discounting import Floats, Ints
@@ -13,7 +14,8 @@ from timeloom.rl.cpe.policies.frames import logged_values
 from timeloom.rl.report.schema import Condition
 
 _BINS = 250
-_LONGEST_LIST = 4
+_LONGEST_LIST = 12
+_ORDERING_ACTIONS = 3
 _ROUNDER_DIGITS = 4
 _ROUND_BONUS = 0.005
 """A split scores so much more for each digit that its threshold saves."""
@@ -30,6 +32,8 @@ class Splits:
     """[splits, terms] Over the episodes that meet each."""
     preference: Floats
     """[splits] A factor near 1, which favours those that read well."""
+    luck: Floats
+    """[splits] What a chi-square gains by chance from the choice of so many values."""
     cuts: Floats
     lists: list[list[str | float]]
 
@@ -66,25 +70,32 @@ class Column:
                 self._cuts, self._saved_digits = cuts, digits
         self._bins = np.where(is_known, bins, _BINS + 1).astype(np.uint8)
 
-    def splits(self, episodes: Ints, terms: Floats) -> Splits:
-        """Of these `episodes`. Their `terms` are [episodes, terms], and begin with mass and mass * gain."""
+    def splits(self, episodes: Ints, terms: Floats, actions: slice) -> Splits:
+        """Of these `episodes`. Their `terms` begin with mass and mass * gain, and hold mass * `actions`."""
         count = len(episodes)
         one_hot = csc_array((np.ones(count), self._bins[episodes], np.arange(count + 1)), (_BINS + 2, count))
         by_bin = one_hot @ terms
         present = np.flatnonzero(by_bin[: len(self._labels), 0])
         lists = [[], *([at] for at in present)]
-        if self.feature.categories:  # The best lists by gain are runs in the order of their means.
-            order = present[np.argsort(by_bin[present, 1] / by_bin[present, 0], kind="stable")].tolist()
-            lengths = range(2, min(_LONGEST_LIST, len(present) - 2) + 1)
-            lists += [ends[:length] for ends in (order, order[::-1]) for length in lengths]
+        if self.feature.categories and len(present) > 3:
+            # The best lists are runs in the order of a mean: the gain's, or that of an action that varies.
+            mass, lengths = by_bin[present, 0], range(2, min(_LONGEST_LIST, len(present) - 2) + 1)
+            gains, chosen = by_bin[present, 1] / mass, by_bin[present, actions] / mass[:, None]
+            varying = np.argsort(-mass @ np.square(chosen - np.average(chosen, 0, mass)))[:_ORDERING_ACTIONS]
+            for means in (gains, *chosen.T[varying]):
+                orders = (present[np.lexsort((-mass, side * means))].tolist() for side in (1, -1))
+                lists += [sorted(order[:length]) for order in orders for length in lengths]
         sums = np.vstack([by_bin[: len(self._cuts)].cumsum(0), *(by_bin[each].sum(0) for each in lists)])
         lengths_of_lists = np.array([len(each) for each in lists])
         preference = 1 + np.append(_ROUND_BONUS * self._saved_digits, -_LIST_PENALTY * lengths_of_lists)
+        ways = comb(len(present), lengths_of_lists) / max(len(present), 1)
+        luck = np.append(np.zeros(len(self._cuts)), 2 * np.log(ways.clip(min=1)))
         if by_bin[-1, 0]:
+            luck = np.tile(luck, 2)
             sums = np.vstack([sums, sums + by_bin[-1]])
             preference = np.append(preference, preference - _LIST_PENALTY * np.any(by_bin[:-1, 0]))
         labels = [[self._labels[at] for at in each] for each in lists]
-        return Splits(self.feature.name, sums, preference, self._cuts, labels)
+        return Splits(self.feature.name, sums, preference, luck, self._cuts, labels)
 
 
 def _roundest(low: Floats, high: Floats) -> tuple[Floats, Floats]:

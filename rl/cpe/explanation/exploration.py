@@ -25,7 +25,7 @@ CHANGED_SHARE = 0.1
 
 _ROWS = 2048
 _LEAST_EXPLORATION = 1e-3
-"""The mean probability of other actions than the likeliest, below which a policy does not explore."""
+"""The median probability of other actions than the likeliest, below which a policy does not explore."""
 _DIGITS = 4
 
 
@@ -42,7 +42,7 @@ class PolicySample:
     @property
     def explores(self) -> bool:
         """Also true if it never chooses, as there is then nothing to explore."""
-        return not float((1 - self._own.amax(1))[self._is_open].mean()) < _LEAST_EXPLORATION
+        return not float((1 - self._own.amax(1))[self._is_open].median()) < _LEAST_EXPLORATION
 
     @property
     def epsilon(self) -> float:

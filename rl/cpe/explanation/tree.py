@@ -100,10 +100,13 @@ class _Tree:
         squares = np.square(mass * (gains - np.average(gains, weights=mass)))
         own = mass, mass * gains, squares, np.ones(len(mass)), weights, weights**2
         terms = np.column_stack([*own, mass[:, None] * self._actions[episodes]])
-        total, splits = terms.sum(0), [each.splits(episodes, terms) for each in self._columns]
+        total, splits = (
+            terms.sum(0),
+            [each.splits(episodes, terms, slice(_ACTIONS, None)) for each in self._columns],
+        )
         tries = _TRIES_PER_FEATURE * len(splits) * (_LATER_NODES if rule else 1)
         chance = float(ndtri(_FALSE_SPLITS / 2 / tries)) ** 2
-        measures = [self._measure(each.sums, total, chance) for each in splits]
+        measures = [self._measure(each.sums, total, chance + each.luck) for each in splits]
         if self._best_evidence is None:
             self._best_evidence = max(float(each[1].max()) for each in measures) + chance
         scores = [
@@ -115,7 +118,7 @@ class _Tree:
             return _Leaf(rule, episodes)
         return _Leaf(rule, episodes, score, (column, splits[column].condition(int(scores[column].argmax()))))
 
-    def _measure(self, left: Floats, total: Floats, chance: float) -> tuple[Floats, Floats]:
+    def _measure(self, left: Floats, total: Floats, chance: Floats) -> tuple[Floats, Floats]:
         """[splits] The share of the actions' variance explained; the gain's chi-square beyond `chance`."""
         right, share = total - left, left[:, _MASS] / total[_MASS]
         is_valid = self._is_large(left) & self._is_large(right)

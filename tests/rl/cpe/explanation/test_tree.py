@@ -43,6 +43,10 @@ def rules(acts=lambda frame: 0, gain=lambda frame: 0, seed=0, judged=COUNT):
         (lambda x: x.days <= 30, {"days <= 30", "days > 30 or days is missing"}),
         (lambda x: x.land == "new zealand", {'land = "new zealand"', 'land != "new zealand"'}),
         (
+            lambda x: x.land.isin(["de", "pl", "uk"]),
+            {"land in (de, pl, uk)", "land not in (de, pl, uk)"},
+        ),
+        (
             lambda x: x.price.between(0.3, 0.6),
             {"price <= 0.2", "price > 0.2 and price <= 0.6", "price > 0.6"},
         ),
