@@ -16,6 +16,8 @@ from timeloom.rl.report.schema import Condition
 _BINS = 250
 _LONGEST_LIST = 12
 _ORDERING_ACTIONS = 3
+_PRIOR_EPISODES = 10
+"""A value's mean is shrunk by so many average episodes, so that no list is filled with rare lucky ones."""
 _ROUNDER_DIGITS = 4
 _ROUND_BONUS = 0.005
 """A split scores so much more for each digit that its threshold saves."""
@@ -82,9 +84,11 @@ class Column:
             mass, lengths = by_bin[present, 0], range(2, min(_LONGEST_LIST, len(present) - 2) + 1)
             gains, chosen = by_bin[present, 1] / mass, by_bin[present, actions] / mass[:, None]
             varying = np.argsort(-mass @ np.square(chosen - np.average(chosen, 0, mass)))[:_ORDERING_ACTIONS]
+            prior = _PRIOR_EPISODES * terms[:, 0].mean()
             for means in (gains, *chosen.T[varying]):
-                orders = (present[np.lexsort((-mass, side * means))].tolist() for side in (1, -1))
-                lists += [sorted(order[:length]) for order in orders for length in lengths]
+                shrunk = (means - np.average(means, weights=mass)) * mass / (mass + prior)
+                order = present[np.argsort(shrunk, kind="stable")].tolist()
+                lists += [sorted(ends[:length]) for ends in (order, order[::-1]) for length in lengths]
         sums = np.vstack([by_bin[: len(self._cuts)].cumsum(0), *(by_bin[each].sum(0) for each in lists)])
         lengths_of_lists = np.array([len(each) for each in lists])
         preference = 1 + np.append(_ROUND_BONUS * self._saved_digits, -_LIST_PENALTY * lengths_of_lists)
