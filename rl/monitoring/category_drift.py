@@ -19,7 +19,7 @@ def category_shift(known: Categories, observed: Observed, limits: Limits) -> Shi
     names, change, tests = _category_change(known, observed)
     feature, (before, now, _), rest = observed.match.learned, change, len(known.labels)
     is_clear = beyond_chance(change, limits.alpha / 2, tests)
-    is_clear[rest] &= now[rest] > before[rest]  # Its share in training is only an upper bound.
+    is_clear[rest:] &= now[rest:] > before[rest:]  # Their shares in training are only upper bounds.
     is_large = is_clear & (np.abs(now - before) >= limits.min_drift)
     least = limits.min_drift / (1 if feature.is_list else FOLD)  # Items come and go.
     new, gone = is_clear & rose(before, now, least), is_clear & rose(now, before, least)
