@@ -48,9 +48,9 @@ class Span:
         first = None if self.first is None or before is None else self.first - before
         return Span(first, None if self.last is None else self.last + after)
 
-    def before_arrival(self, lateness: Lateness) -> "Span":
-        """These times, and those of the rows that lie in the partitions of these days."""
-        return self.widened(lateness.most * DAY, -lateness.least * DAY)
+    def before_arrival(self, lateness: Lateness, zone: str) -> "Span":
+        """The times of the rows that lie in the partitions of these days."""
+        return Span.of_days(self.partitions(Lateness(-lateness.most, -lateness.least), zone), zone)
 
     def partitions(self, lateness: Lateness, zone: str) -> Dates:
         """The first and the last `ds` that may hold a row of these times."""

@@ -66,7 +66,8 @@ def read_decisions(spark: SparkSession, source: TableInput, config: JoinSettings
 
 def own_times(config: JoinSettings, lateness: Lateness) -> Span:
     """The times that the decisions of the date range may have."""
-    return Span.of_days((config.from_ds, config.to_ds), config.time_zone).before_arrival(lateness)
+    zone = config.time_zone
+    return Span.of_days((config.from_ds, config.to_ds), zone).before_arrival(lateness, zone)
 
 
 def decision_rows(

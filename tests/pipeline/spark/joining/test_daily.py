@@ -7,6 +7,7 @@ import pytest
 from timeloom.pipeline.errors import DataError
 from timeloom.pipeline.formats.dataset import Dataset
 from timeloom.pipeline.spark import prepare
+from timeloom.pipeline.spark.joining.days import Lateness, Span
 
 START = pd.Timestamp("2026-03-01", tz="UTC")
 
@@ -73,6 +74,15 @@ def test_daily_runs_equal_a_backfill_and_open_only_their_days(stored, joined, sp
     next((tmp_path / "daily" / f"ds={day(10)}").glob("*.parquet")).unlink()
     with pytest.raises(DataError, match=r"the joined log is damaged: .* is missing"):
         prepare(tmp_path / "daily", tmp_path / "other", spark=spark, map=columns, features="f_*")
+
+
+def test_lateness_counts_calendar_days():
+    """In Paris, October 25 had 25 hours."""
+    days = Span.of_days(("2026-10-26", "2026-10-26"), "Europe/Paris")
+    times = days.before_arrival(Lateness(0, 1), "Europe/Paris")
+    first, after = (pd.Timestamp(each).value // 1000 for each in ("2026-10-24 22:00Z", "2026-10-26 23:00Z"))
+    assert times == Span(first, after - 1)
+    assert times.partitions(Lateness(-1, 2), "Europe/Paris") == ("2026-10-24", "2026-10-28")
 
 
 def test_rows_in_a_later_partition_than_their_time_are_found(stored, joined):
