@@ -28,7 +28,9 @@ def shifts(profile: Profile, observed: Observed, limits: Limits) -> Iterator[Shi
 
 
 def _missing(profile: Profile, observed: Observed, limits: Limits) -> Shift | None:
-    change = compare_shares(profile.missing, observed.raw.share(observed.is_missing))
+    change = compare_shares(
+        profile.missing, observed.raw.share(observed.is_missing), may_follow_activity=False
+    )
     before, now = float(change.before[0]), float(change.now[0])
     size = abs(now - before) / max(
         1 - before, 1 - now, 1e-300

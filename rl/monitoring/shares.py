@@ -91,7 +91,8 @@ def effective_size(weights: Floats) -> float:
     return float(weights.sum() * squares.sum() / (squares @ weights))
 
 
-def compare_shares(before: Shares, now: Shares) -> Change:
+def compare_shares(before: Shares, now: Shares, may_follow_activity: bool = True) -> Change:
+    """`may_follow_activity`: a set may hold the heaviest units alone, which a small log can lack."""
     sides = (before, now)
     shares = [np.array(each.share) for each in sides]
     common = np.average(shares, 0, [each.units for each in sides])
@@ -101,7 +102,7 @@ def compare_shares(before: Shares, now: Shares) -> Change:
     votes = [np.array(each.vote) for each in sides]
     is_gross = (shares[1] >= FOLD * shares[0]) & (votes[1] >= FOLD * votes[0])
     is_gross |= (1 - shares[1] >= FOLD * (1 - shares[0])) & (1 - votes[1] >= FOLD * (1 - votes[0]))
-    is_gross &= now.voters <= _MORE_VOTERS * before.voters
+    is_gross &= not may_follow_activity or now.voters <= _MORE_VOTERS * before.voters
     by_votes = _deviance(votes, [np.full(len(common), each.voters) for each in sides])
     return Change(shares[0], shares[1], np.maximum(_deviance(shares, sizes), by_votes * is_gross))
 

@@ -282,8 +282,8 @@ def test_a_released_manifest_cannot_judge_missing_values_and_says_so(log, models
 
 def test_a_heavy_users_rare_category_does_not_make_other_rare_ones_look_gone(make_log, make_model):
     common = np.arange(3000) % 100
-    before = np.concatenate([common, np.arange(100, 600), np.full(250, 600)])
+    before = np.concatenate([common, np.arange(100, 600), np.full(60, 600)])
     users = {"unit": np.arange(len(before)).clip(max=3500).astype(str)}
     model = make_model(make_log({"city": np.char.add("c", before.astype(str))}, users))
     later = np.char.add("c", np.append(common, np.arange(100, 600)).astype(str))
-    assert named(make_log({"city": later}), model) == set()
+    assert named(make_log({"city": later}, {"unit": (np.arange(3500) // 5).astype(str)}), model) == set()

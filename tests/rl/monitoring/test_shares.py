@@ -56,3 +56,9 @@ def test_a_huge_unit_does_not_hide_a_value_that_many_units_newly_have():
     unit = np.append(np.zeros(700, int), 1 + np.arange(300) // 5)
     change = compare_shares(shares(np.zeros(1000), unit), shares(np.arange(1000) % 3 == 0, unit))
     assert change.deviance[0] > 25
+
+
+def test_votes_do_not_count_against_a_much_smaller_log_if_heavy_units_could_explain_them():
+    before = shares(np.zeros(1000), np.append(np.zeros(700, int), 1 + np.arange(300) // 5))
+    now = shares(np.arange(3000) % 3 == 0, np.arange(3000))
+    assert compare_shares(before, now).deviance[0] < 5 < 25 < compare_shares(before, now, False).deviance[0]
