@@ -28,7 +28,7 @@ _TRUTH_ROWS = 60_000
 
 def take_turn(product: Product, day: int) -> dict:
     started = time.perf_counter()
-    status, results = product.turn(day, train={"gamma": GAMMA})
+    status, results = product.turn(day, train={"gamma": GAMMA}, evaluate={"explain": False})
     found = {"day": day + 1, "status": status, "seconds": round(time.perf_counter() - started)}
     found["alerts"] = [[each["kind"], each["name"]] for each in results["monitor"]["alerts"]]
     found["monitored"] = "drift" in results["monitor"]

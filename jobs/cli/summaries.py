@@ -91,10 +91,13 @@ def _feature_table(features: list[Result], title: str = "feature") -> Lines:
 def _train(result: Result) -> Lines:
     if "error" in result:  # The error names the nearest limits.
         return
+    from timeloom.rl.algorithms.registry import is_boosted
+
     rate = result["steps_per_second"]
     speed = f"{rate:,.{2 if 0 < rate < 10 else 0}f} a second on {result['device']}"
     speed += f", in {result['processes']} processes" if result.get("processes", 1) > 1 else ""
-    yield f"{result['algorithm']}: {result['steps']:,} steps, {speed}; model {result['model_id']}"
+    effort = "" if is_boosted(result["algorithm"]) else f" {result['steps']:,} steps, {speed};"
+    yield f"{result['algorithm']}:{effort} model {result['model_id']}"
     if choice := result.get("choice"):
         yield f"Kept {choice['chosen']}. {choice['reason']}"
         if rows := [(each["name"], _gain(each), f"{each['agreement']:.0%}") for each in choice["candidates"]]:

@@ -210,6 +210,9 @@ class RunConfig(Settings):
             own |= self.publish.model_dump(mode="json", exclude_unset=True, include={"guardrails"})
         if name == "evaluate" and self.exploration:
             own |= {"policy": self.exploration}
+        has_constraints = own.get("constraints") or self.train.get("constraints")
+        if name in ("train", "tune") and has_constraints and self.exploration:
+            own = merged(own, {"policy": self.exploration})  # Their prices hold for one exploration.
         if name == "tune":  # Its trials run on Spark only if its own section says so.
             on_spark = own.get("master") or own.get("conf")
             return merged(

@@ -211,3 +211,11 @@ def test_a_run_can_judge_a_rule_in_place_of_training(timeloom, make_dataset, mon
     assert results["evaluate"]["baseline"]["value"] == pytest.approx(0, abs=0.05)
     with pytest.raises(UsageError, match="trains nothing"):
         run("c.yaml", "out", train={"steps": 1})
+
+
+@pytest.mark.parametrize(("section", "stage"), [("train", "train"), ("train", "tune"), ("tune", "tune")])
+def test_constraints_are_priced_at_the_published_exploration(section, stage):
+    config = {"input": "a", stage: {}, "publish": {"output": "p.onnx", "policy": {"epsilon": 0.2}}}
+    assert "policy" not in load_config(config, {}).stage(stage)
+    limits = {"constraints": {"cost": {"at_most": 1}}, "policy": {"epsilon": 0.5}}
+    assert load_config(config, {section: limits}).stage(stage)["policy"] == {"epsilon": 0.2}

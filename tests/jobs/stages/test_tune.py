@@ -231,8 +231,8 @@ def test_what_cannot_be_searched_is_refused(data, make_dataset, columns, tmp_pat
 def test_a_run_tunes_in_place_of_training(tuned, data, tmp_path, monkeypatch):
     from timeloom.jobs.runs import runner
 
-    def prepare(_config, _cache, _source, output):
-        shutil.copytree(data, output.path, dirs_exist_ok=True)
+    def prepare(_config, _cache, folders):
+        shutil.copytree(data, folders.dataset.path, dirs_exist_ok=True)
         return {}
 
     monkeypatch.setattr(runner, "_prepare", prepare)
