@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import select
 import signal
 import socket
@@ -27,6 +28,7 @@ from timeloom.pipeline import DataError, UsageError
 from timeloom.rl.tracking import commands
 from timeloom.rl.tracking.record import RunRecord, valid_key
 
+PAGE = Path(__file__).parents[2] / "docs/serve/mlflow.md"
 DQN = {"algorithm": "dqn", "steps": 60, "learning_rate": 0.02, "log_every": 20, "average_steps": 1}
 METRIC = "cost (€)"
 """MLflow refuses this name, and with it the whole batch."""
@@ -203,9 +205,10 @@ def test_a_run_logs_and_registers_only_what_passes_the_gate(
     alone = subprocess.check_output([sys.executable, "-c", WITHOUT_TIMELOOM, folder], text=True)
     assert alone.split() == ["1", "True", "False"]
 
-    policy = mlflow.pyfunc.load_model("models:/offers/1")
+    exec(re.search(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)[1], manual := {})
+    policy = manual["policy"]
     users = pd.DataFrame({"0": [2, -2] * 200, "1": [0.0, None] * 200, "user": "u"})
-    decided = policy.predict(users, {"seed": 3})
+    decided = manual["decide"](users)
     is_best = decided["action"] == ["1", "0"] * 200
     assert decided["action_probability"].to_numpy() == pytest.approx(np.where(is_best, 0.9, 0.1))
     assert 0.85 < is_best.mean() < 0.95
