@@ -4,7 +4,7 @@
 
 A case is a shape of tables and a method, such as `feed:join` or `feed:sql`. Each runs in a new process on a
 local Spark, from Parquet to Parquet, and its time leaves out Spark's start. With --work, tables and cases
-that are already in that folder are not made again.
+that are already in that folder are not made again. A target must hold by the clock and by CPU time.
 """
 
 import argparse
@@ -32,11 +32,11 @@ class Shape(NamedTuple):
     busiest_share: float = 0.0
 
 
-SHAPES = {"daily": Shape(1), "feed": Shape(10), "hot": Shape(10, busiest_share=0.1)}
+SHAPES = {"daily": Shape(1), "feed": Shape(10), "ads": Shape(30), "hot": Shape(10, busiest_share=0.1)}
 CASES = [
     f"{shape}:{method}" for shape in SHAPES for method in ("join", "sql") if (shape, method) != ("hot", "sql")
 ]
-LEAST_TIMES = {(f"{shape}:sql", f"{shape}:join"): 2 for shape in ("daily", "feed")}
+LEAST_TIMES = {(f"{shape}:sql", f"{shape}:join"): 2 for shape in ("daily", "feed", "ads")}
 MOST_TIMES = {("hot:join", "feed:join"): 1.2}
 
 CONF = {"spark.sql.shuffle.partitions": 200, "spark.sql.parquet.outputTimestampType": "TIMESTAMP_MICROS"}
@@ -141,7 +141,7 @@ def ratios(found: dict[str, dict[str, Any]]) -> list[dict[str, object]]:
             results.append(
                 {"name": " beside ".join(pair), "value": wall, "cpu": cpu}
                 | {"target": f"at {'least' if is_least else 'most'} {target}"}
-                | {"met": wall >= target if is_least else wall <= target}
+                | {"met": min(wall, cpu) >= target if is_least else max(wall, cpu) <= target}
             )
     return results
 
