@@ -13,7 +13,7 @@ from timeloom.pipeline.spark.audit.audit import Problem, problem
 from timeloom.pipeline.spark.columns import EXAMPLES
 from timeloom.pipeline.spark.expressions import any_of, holds
 from timeloom.pipeline.spark.joining.columns import DS, IS_DAY, TIME
-from timeloom.pipeline.spark.joining.days import Lateness
+from timeloom.pipeline.spark.joining.days import Lateness, credible_until
 from timeloom.pipeline.spark.joining.tables import Table
 from timeloom.pipeline.spark.joining.times import clock_of, day_of
 from timeloom.pipeline.spark.sources.files.raw_table import LINE
@@ -37,6 +37,8 @@ class TableAudit:
     is_flawless: bool
     earliest: int | None
     latest: int | None
+    latest_credible: int | None
+    """Of the good rows that lie under a year ahead."""
     has_only_days: bool
     has_only_midnights: bool
     lateness: Lateness | None
@@ -60,6 +62,7 @@ def audit_table(table: Table, counted: Column) -> TableAudit:
         "flaws": F.count_if(is_bad),
         "earliest": F.min(F.when(has_time, time)),
         "latest": F.max(F.when(has_time, time)),
+        "credible": F.max(F.when(has_time & ~is_bad & (time <= credible_until()), time)),
         "days": F.bool_and(F.when(has_time, F.col(IS_DAY))),
         "midnights": F.bool_and(F.when(has_time, clock_of(time, zone) % DAY == 0)),
         "least": F.min(lateness),
@@ -75,6 +78,7 @@ def audit_table(table: Table, counted: Column) -> TableAudit:
         not found["flaws"],
         found["earliest"],
         found["latest"],
+        found["credible"],
         bool(found["days"]),
         bool(found["midnights"]),
         None if found["least"] is None else Lateness(found["least"], found["most"]),

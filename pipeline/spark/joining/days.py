@@ -1,7 +1,7 @@
 """Which times a run needs of a table, and in which `ds` partitions those lie."""
 
 from dataclasses import dataclass
-from datetime import date, timedelta
+from datetime import UTC, date, datetime, timedelta
 
 from pyspark.sql import Column
 from pyspark.sql import functions as F
@@ -59,6 +59,16 @@ class Span:
     def contains(self, time: Column) -> Column:
         after = F.lit(True) if self.first is None else time >= self.first
         return after if self.last is None else after & (time <= self.last)
+
+
+def credible_until() -> int:
+    """A year from now. A later time or partition is a mistake, and does not show that a table is complete."""
+    return instant(datetime.now(UTC).date().isoformat(), "UTC") + 366 * DAY
+
+
+def as_day(number: int) -> str:
+    """From days since 1970."""
+    return (_FIRST_DAY + timedelta(number)).isoformat()
 
 
 def among(days: Dates, day: Column) -> Column:

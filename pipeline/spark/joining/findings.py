@@ -1,17 +1,25 @@
 """Warnings and notes of a join: the signs that it ran, and yet is not what the user meant."""
 
+import statistics
 import time
 from collections.abc import Iterator
 from typing import Any
 
+from pyspark.sql import functions as F
+
 from timeloom.pipeline.config.durations import DAY, SECOND, iso
-from timeloom.pipeline.errors import did_you_mean
+from timeloom.pipeline.errors import did_you_mean, listing
 from timeloom.pipeline.spark.audit.audit import Problem, problem
+from timeloom.pipeline.spark.joining.columns import TIME
+from timeloom.pipeline.spark.joining.days import as_day
+from timeloom.pipeline.spark.joining.outcomes import Outcomes
 from timeloom.pipeline.spark.joining.plan import Plan
+from timeloom.pipeline.spark.joining.times import day_of
 
 _BIASING_SHARE = {"decisions": 0.1, "outcomes": 0.01, "snapshots": 0.1}
 _BIASING_ROWS = 5
 _MOST_TYPES = 1000
+_DAILY_OUTCOMES = 20
 _CHECK_BOTH = "Check that the keys are spelled alike in both tables, and that their times have the right zone"
 
 
@@ -67,9 +75,25 @@ def _gaps(plan: Plan) -> Iterator[Problem]:
             yield _warning(
                 "missing_outcomes", name, 0, f"{message}. If earlier ones are lost, give --from-ds"
             )
+        elif days := _days_without(plan, outcomes, until):
+            message = f"there are decisions and no {name} on {listing(days)}, so their rewards are too low"
+            yield _warning("missing_outcomes", name, 0, f"{message}. Restore those days, or leave them out")
         if outcomes.columns.settings.until and audit.latest + reach < min(until, last):
             message = f"the {name} stop at {iso(audit.latest)}, well before --until"
             yield _warning("missing_outcomes", name, 0, f"{message}, so all later decisions get 0")
+
+
+def _days_without(plan: Plan, outcomes: Outcomes, until: int) -> list[str]:
+    """The days with decisions and no outcome, if the other days have too many for that to be chance."""
+    time, zone = F.col(TIME), outcomes.table.settings.time_zone
+    day, needed = day_of(time, zone).alias("day"), outcomes.needed.contains(time)
+    counts = {each.day: each["count"] for each in outcomes.good_rows().groupBy(day).count().collect()}
+    if not counts or statistics.median(counts.values()) < _DAILY_OUTCOMES:
+        return []
+    # A day may have no outcome after the very first decision, or before `until`.
+    is_whole = time.between((plan.decisions.audit.earliest or 0) + DAY, until - DAY)
+    days = plan.decisions.good_rows().where(needed & is_whole).select(day).distinct().collect()
+    return sorted(as_day(each.day) for each in days if each.day not in counts)
 
 
 def warnings_of_result(plan: Plan, result: dict[str, Any]) -> Iterator[Problem]:

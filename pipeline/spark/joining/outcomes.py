@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pyspark.sql import Column, DataFrame, SparkSession, Window
 from pyspark.sql import functions as F
 
-from timeloom.pipeline.config.durations import instant, microseconds
+from timeloom.pipeline.config.durations import DAY, instant, microseconds
 from timeloom.pipeline.config.join import JoinSettings, OutcomeTable
 from timeloom.pipeline.errors import DataError
 from timeloom.pipeline.spark.columns import HUGE
@@ -60,12 +60,13 @@ def read_outcomes(spark: SparkSession, name: str, settings: OutcomeTable, decide
 
 
 def complete_until(outcomes: Outcomes) -> int | None:
-    """`until`, or else the latest outcome. A later partition shows that all the needed times are there."""
-    settings, latest = outcomes.columns.settings, outcomes.audit.latest
+    """`until`, or else the latest outcome less `late_days`. A later partition shows that all is there."""
+    settings, latest = outcomes.columns.settings, outcomes.audit.latest_credible
     if settings.until:
         return instant(settings.until, settings.time_zone)
     if not settings.window:
         return None
+    latest = None if latest is None else latest - settings.late_days * DAY
     last, last_day = outcomes.needed.last, outcomes.days[1]
     if last is not None and last_day and (latest is None or latest < last):
         latest = last if outcomes.table.has_rows_after(last_day) else latest

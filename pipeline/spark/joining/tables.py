@@ -10,7 +10,7 @@ from timeloom.pipeline.config.durations import DAY
 from timeloom.pipeline.config.join import ReadSettings
 from timeloom.pipeline.spark.expressions import any_of, holds, quoted
 from timeloom.pipeline.spark.joining.columns import DS, IS_DAY, TIME
-from timeloom.pipeline.spark.joining.days import among
+from timeloom.pipeline.spark.joining.days import among, as_day, credible_until
 from timeloom.pipeline.spark.joining.keys import is_absent, is_rounded
 from timeloom.pipeline.spark.joining.times import PLAIN_TIME, Spelling, clock_of, with_time
 from timeloom.pipeline.spark.sources.files.opening import open_table
@@ -86,9 +86,14 @@ class Table:
 
     def has_rows_after(self, day: str) -> bool:
         """Whether there is a later `ds`. The names of a folder's partitions tell, without being opened."""
+        last = as_day(credible_until() // DAY)
         if self.raw.last_day:
-            return self.raw.last_day > day
-        return bool(self.ds) and not self.raw.frame.where(~among((None, day), self.day())).isEmpty()
+            return day < self.raw.last_day <= last
+        if not self.ds:
+            return False
+        return not self.raw.frame.where(
+            ~among((None, day), self.day()) & among((None, last), self.day())
+        ).isEmpty()
 
     def read_time(self, time: RawColumn) -> None:
         self.time, spelling = time, Spelling()

@@ -105,3 +105,17 @@ def test_rows_in_a_later_partition_than_their_time_are_found(stored, joined):
 
     assert log[["n", "ds", "amount"]].to_numpy().tolist() == [[0, day(2), 2], [2, day(2), 4]]
     assert "from 0 to 1 days after" in result["notes"][0]
+
+
+def test_lost_and_late_days_of_outcomes_do_not_pass_for_zeros(stored, joined):
+    """Each hour has an order, but for the 5th, up to the 9th at 23:00. One is dated 2099."""
+    hours = START + pd.to_timedelta(range(9 * 24), "h")
+    orders = hours[hours.day != 5].append(pd.to_datetime(["2099-01-01 00:00Z"]))
+    outcomes = pd.DataFrame({"user": 1, "at": orders, "ds": orders.strftime("%Y-%m-%d"), "amount": 1})
+    decisions = pd.DataFrame({"n": range(len(hours)), "user": 1, "at": hours})
+    table = {"input": stored("outcomes", outcomes, "ds"), "late_days": 2}
+    settings = {"value": "amount", "window": "1h", "from_ds": day(2), "to_ds": day(9)}
+    result, log = joined(stored("decisions", decisions), outcomes=table, **settings)
+    assert log["at"].max() == pd.Timestamp("2026-03-07 22:00Z")
+    [warning] = result["problems"]
+    assert (warning["check"], day(5) in warning["message"]) == ("missing_outcomes", True)
