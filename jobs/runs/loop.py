@@ -62,12 +62,13 @@ class Turn:
             why = f"{self.releases.folder} has no release of {self.published}"
             return _unmonitored(why if self.published else "nothing is published yet", bool(self.published))
         settings = self.config.stage("monitor")
-        days = read_manifest(self.folders.dataset, DatasetManifest).ds_range
-        last = days[1] if days else self.config.window["to_ds"]
-        trained_to, recent = self.release.manifest.to_ds, shifted(last, 1 - self.settings.monitor_days)
+        last, release = self._last_day(), self.release.manifest
+        trained_to, recent = release.learned_to, shifted(last, 1 - self.settings.monitor_days)
         if last <= trained_to:
             return _unmonitored(f"the published policy has learned from all the days up to {last}")
-        served_from = max(shifted(trained_to, self.settings.switch_days + 1), settings.get("from_ds") or "")
+        served_from = max(
+            shifted(release.to_ds, self.settings.switch_days + 1), settings.get("from_ds") or ""
+        )
         if served_from <= last:
             settings["from_ds"] = max(served_from, recent)
         else:  # A feature that has just broken must not reach the next model either.
@@ -75,6 +76,11 @@ class Turn:
         settings["report"] = self.release.report.url
         places = self.folders.dataset, self.release.model, self.folders.monitor
         return rl.monitor(*(each.url for each in places), overwrite=True, **settings)
+
+    def lost_outcomes(self, joined: Result) -> list[str]:
+        """The join's warnings of rewards that are 0 only because their outcomes are missing."""
+        checks = {"missing_outcomes"} & set(self.settings.hold_on)
+        return [each["message"] for each in joined["problems"] if each["check"] in checks]
 
     def holds(self, monitored: Result) -> bool:
         """Whether the alerts put the log itself in doubt, and with it any verdict on it."""
@@ -103,11 +109,17 @@ class Turn:
         if self.release and window["to_ds"] < (newest := self.release.manifest.to_ds):
             self._refuse(saved, f"Its window ends on {window['to_ds']}, and the published one's on {newest}.")
         self.confirm()
-        manifest = ReleaseManifest(model_id=saved.model_id, replaced=self.published, **window)
+        manifest = ReleaseManifest(
+            model_id=saved.model_id, learned_to=self._last_day(), replaced=self.published, **window
+        )
         with self.releases.adding(manifest, saved, self.folders.report) as release:
             if self.releases.published_id() != self.published:
                 self._refuse(saved, f"{self.releases.policy} was replaced meanwhile. Run again.")
             return export(release.model, release.report) | {"release": str(release.folder)}
+
+    def _last_day(self) -> str:
+        days = read_manifest(self.folders.dataset, DatasetManifest).ds_range
+        return days[1] if days else self.config.window["to_ds"]
 
     def _candidate(self) -> SavedModel:
         return saved_with_exploration(load_model(self.folders.model.url), self.config.exploration)

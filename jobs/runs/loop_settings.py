@@ -9,7 +9,7 @@ from timeloom.pipeline.config.source import OneOrMany
 from timeloom.pipeline.settings import Day, Settings
 from timeloom.rl.serving.settings import Path
 
-AlertKind = Literal["drift", "skew", "value", "metric", "holdout"]
+AlertKind = Literal["drift", "skew", "value", "metric", "holdout", "missing_outcomes"]
 
 
 class LoopSettings(Settings):
@@ -26,8 +26,9 @@ class LoopSettings(Settings):
     """For how many days after `to_ds` the previous policy may still serve. They can only show drift."""
     monitor_days: Annotated[int, Field(ge=1, le=36_500)] = 7
     """How many of the log's last days to monitor, as far as the published policy served them."""
-    hold_on: Annotated[tuple[AlertKind, ...], OneOrMany] = ("drift", "skew")
-    """The kinds of alert that end the run before training. After any other it goes on, and may publish."""
+    hold_on: Annotated[tuple[AlertKind, ...], OneOrMany] = ("drift", "skew", "missing_outcomes")
+    """The kinds of alert that end the run before training. After any other it goes on, and may publish.
+    `missing_outcomes` is that warning of `join`."""
 
 
 def shifted(day: str, days: int) -> str:

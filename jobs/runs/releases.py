@@ -28,6 +28,8 @@ class ReleaseManifest(Manifest):
     from_ds: Day
     to_ds: Day
     """The window that it was trained and judged on."""
+    learned_to: Day
+    """The last day in that window with a mature decision."""
     replaced: str | None
     """The `model_id` of the policy that it beat. None if that was the logged one."""
 

@@ -99,6 +99,8 @@ def _run_stages(stages: dict[str, Stage], folders: RunFolders, turn: Turn | None
         finally:
             if name in results:
                 record_stage(name, results[name], outputs.get(name), f"{name}.")
+        if name == "join" and turn and (lost := turn.lost_outcomes(results[name])):
+            raise AlertError("\n".join([*lost, _HELD]), results)
         if name == "monitor" and turn and turn.holds(results[name]):
             _raise_alerts(results, _HELD)
     _raise_alerts(results)

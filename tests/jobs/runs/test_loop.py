@@ -175,6 +175,16 @@ def test_only_doubts_about_the_log_hold_training(kind, hold_on, goes_on, tmp_pat
     assert ("publish" in alert.value.result) == goes_on
 
 
+def test_missing_outcomes_hold_training(tmp_path, monkeypatch):
+    problems = [{"check": "missing_outcomes", "message": "no outcomes on 2026-03-05"}]
+    monkeypatch.setattr(runner, "join_stage", lambda *_: {"problems": problems})
+    monkeypatch.chdir(tmp_path)
+    join = {"decisions": "d", "key": "k", "time": "t", "snapshots": "s"}
+    with pytest.raises(rl.AlertError, match=r"(?s)2026-03-05.*Nothing was trained") as alert:
+        jobs.run({"loop": LOOP["loop"], "publish": LOOP["publish"], "join": join}, "out")
+    assert list(alert.value.result) == ["loop", "join"]
+
+
 def test_the_manual_shows_the_example(pytestconfig):
     example = (pytestconfig.rootpath / "examples/daily_loop.yaml").read_text().partition("\n")[2]
     assert f"```yaml\n{example}```" in (pytestconfig.rootpath / "docs/serve/loop.md").read_text()
@@ -183,8 +193,9 @@ def test_the_manual_shows_the_example(pytestconfig):
 @pytest.mark.parametrize(
     ("last", "given", "expected"),
     [
-        ("2026-03-10", {}, None),
-        ("2026-03-11", {}, {"from_ds": "2026-03-11", "served": False}),
+        ("2026-03-08", {}, None),
+        ("2026-03-09", {}, {"from_ds": "2026-03-09", "served": False}),
+        ("2026-03-11", {}, {"from_ds": "2026-03-09", "served": False}),
         ("2026-03-13", {}, {"from_ds": "2026-03-12"}),
         ("2026-03-31", {}, {"from_ds": "2026-03-25"}),
         ("2026-03-31", {"from_ds": "2026-03-29"}, {"from_ds": "2026-03-29"}),
@@ -194,6 +205,7 @@ def test_a_policy_answers_only_for_the_days_that_it_served(last, given, expected
     monkeypatch.setattr(loop, "read_manifest", lambda *_: SimpleNamespace(ds_range=("2026-03-01", last)))
     monkeypatch.setattr(rl, "monitor", lambda *_, overwrite, seed, report, **days: {"days": days})
     config, folder = load_config(LOOP, {"monitor": given}), Location.of(tmp_path)
-    manifest = ReleaseManifest(model_id="a", from_ds="2026-03-04", to_ds="2026-03-10", replaced=None)
+    days = {"from_ds": "2026-03-04", "to_ds": "2026-03-10", "learned_to": "2026-03-08"}
+    manifest = ReleaseManifest(model_id="a", replaced=None, **days)
     turn = Turn(config, config.loop, RunFolders.under(folder), None, "a", Release(folder, manifest), None)
     assert turn.monitor().get("days") == expected
