@@ -1,6 +1,7 @@
 """Checks every input of the policy for drift, and ranks those that moved by how much it depends on them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from fnmatch import fnmatchcase
 
 import numpy as np
@@ -9,6 +10,7 @@ from timeloom.pipeline.errors import listing
 from timeloom.rl.models.files import SavedModel
 from timeloom.rl.monitoring.alignment import Alignment
 from timeloom.rl.monitoring.bounds import manifest_shifts, typical_values
+from timeloom.rl.monitoring.collapse import has_collapsed
 from timeloom.rl.monitoring.decisions import read_decisions
 from timeloom.rl.monitoring.drift import shifts
 from timeloom.rl.monitoring.importance import MOST_ROWS, importances
@@ -41,9 +43,13 @@ def find_shifts(
             return [Shift("type", 1.0, reason)]
         if match.of_candidates and match.stored is None:
             return [Shift("absent", 1.0, "is in no candidate of this log")]
-        return list(
-            shifts(profile, observed, limits) if profile else manifest_shifts(observed, knows_missing, limits)
-        )
+        if not profile:
+            return list(manifest_shifts(observed, knows_missing, limits))
+        found = list(shifts(profile, observed, limits))
+        if found and profile.is_steered and has_collapsed(profile, observed, alignment, sample):
+            stuck = "; it is next to constant, which the logged actions do not explain"
+            return [replace(each, message=each.message + stuck, may_be_policy=False) for each in found]
+        return found
 
     return [
         (at, shift)

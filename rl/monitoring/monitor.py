@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from timeloom.pipeline.errors import DataError, UsageError, listing
@@ -18,13 +19,14 @@ from timeloom.rl.monitoring.agreement import check_serving
 from timeloom.rl.monitoring.alignment import INPUT_COLUMNS, Alignment
 from timeloom.rl.monitoring.decisions import DECISION_COLUMNS
 from timeloom.rl.monitoring.features import feature_notes, find_drift
+from timeloom.rl.monitoring.guardrails import guardrail_alerts
 from timeloom.rl.monitoring.holdout import HeldOutRows, marked_rows
 from timeloom.rl.monitoring.promises import as_evaluated, read_report, value_alerts
 from timeloom.rl.monitoring.realised import realise
 from timeloom.rl.monitoring.reference import SAMPLE_ROWS, Reference, read_reference, training_reference
 from timeloom.rl.monitoring.schema import Alert, Monitoring, Realised
 from timeloom.rl.monitoring.settings import MonitorSettings
-from timeloom.rl.monitoring.steps import read_steps
+from timeloom.rl.monitoring.steps import began_earlier, read_steps
 from timeloom.rl.monitoring.window import Window
 from timeloom.rl.report.schema import Report
 from timeloom.rl.tracking.commands import tracked
@@ -85,7 +87,9 @@ def _monitor(dataset: Dataset, saved: SavedModel, settings: MonitorSettings) -> 
         saved, held_out = replace(saved, model=serving.model), serving.held_out
         realised, value_notes = _realised(window, saved, report, held_out, settings)
         broken, excuses = value_alerts(realised, report) if realised else ([], [])
-        alerts, notes = [*serving.alerts, *broken, *alerts], [*notes, *serving.notes, *value_notes, *excuses]
+        beyond, unchecked = guardrail_alerts(realised, report) if report else ([], [])
+        alerts = [*serving.alerts, *broken, *beyond, *alerts]
+        notes += [*serving.notes, *value_notes, *excuses, *unchecked]
     elif settings.served and marked:
         raise UsageError(
             f"holdout={marked.setting} marks every row as held out. Mark only those that another policy "
@@ -180,7 +184,9 @@ def _realised(
             model.gamma, limit and math.ceil(limit / (model.time_unit or 1)), model.time_unit
         )
     largest = max(abs(model.reward.low), abs(model.reward.high))
-    realised, notes = realise(steps, manifest.metrics, discounting, report, held_out, largest)
+    realised, notes = realise(
+        steps, manifest.metrics, discounting, report, held_out, largest, partial(began_earlier, window)
+    )
     if report and not report.headline:
         notes.append("The report has no reliable estimate, so it promised no value.")
     if report and (lost := [name for name in report.metrics if name not in manifest.metrics]):

@@ -47,6 +47,14 @@ class Categories(Record):
     largest_unlisted: float
 
 
+class Exits(Record):
+    """How often the next row has another value than this one: in all, and after each discrete action."""
+
+    value: float
+    share: float
+    by_action: dict[str, float]
+
+
 class Profile(Record):
     name: str
     missing: Shares
@@ -56,9 +64,11 @@ class Profile(Record):
     """Evenly spaced order statistics, as the model takes them. Null is missing."""
     is_steered: bool
     """Its next value depends on the action or grows along an episode, so that a new policy may move it."""
+    exits: tuple[Exits, ...] = ()
+    """Of such a feature's extreme and commonest values, at which a policy might hold it."""
 
 
-def profile_of(observed: Observed, is_steered: bool) -> Profile:
+def profile_of(observed: Observed, is_steered: bool, exits: tuple[Exits, ...]) -> Profile:
     feature, ordered = observed.match.learned, np.sort(observed.raw.values)
     typical = ordered[((np.arange(_TYPICAL_VALUES) + 0.5) * len(ordered) / _TYPICAL_VALUES).astype(np.int64)]
     is_counted = feature.is_list or feature.type == "enum" or len(np.unique(ordered)) <= _FEW_VALUES
@@ -69,6 +79,7 @@ def profile_of(observed: Observed, is_steered: bool) -> Profile:
         categories=_categories(observed) if is_counted and len(observed.categories) else None,
         typical=tuple(value if np.isfinite(value) else None for value in typical.tolist()),
         is_steered=is_steered,
+        exits=exits,
     )
 
 

@@ -1,8 +1,6 @@
 """The report that a model was launched on, and the alerts for what it promised in vain."""
 
 import json
-from collections.abc import Iterator, Mapping
-from typing import Any
 
 from pydantic import ValidationError
 
@@ -12,11 +10,10 @@ from timeloom.pipeline.storage.location import Location
 from timeloom.pipeline.storage.ownership import MAX_MANIFEST_BYTES
 from timeloom.rl.cpe.policies.trained import saved_with_exploration
 from timeloom.rl.cpe.settings import ExplorationSettings
-from timeloom.rl.limits import RULES
 from timeloom.rl.models.files import SavedModel
+from timeloom.rl.monitoring.guardrails import shown
 from timeloom.rl.monitoring.schema import Alert, Realised
-from timeloom.rl.report.rendering import number
-from timeloom.rl.report.schema import Interval, Report
+from timeloom.rl.report.schema import Report
 
 
 def read_report(place: str) -> Report:
@@ -69,23 +66,21 @@ def value_alerts(realised: Realised, report: Report | None) -> tuple[list[Alert]
         alerts.append(
             Alert(
                 kind="holdout",
-                message=f"The policy earns less than the held-out group: the difference is {_shown(gain)}.",
+                message=f"The policy earns less than the held-out group: the difference is {shown(gain)}.",
             )
         )
     elif gain and gain.promised and gain.status == "below":
-        message = f"The gain over the held-out group is {_shown(gain)}, "
-        message += f"and the report promised {_shown(gain.promised)}."
+        message = f"The gain over the held-out group is {shown(gain)}, "
+        message += f"and the report promised {shown(gain.promised)}."
         alerts.append(Alert(kind="holdout", message=message))
     if realised.promised and realised.status == "below":
         message = (
-            f"The realised value is {_shown(realised)}, and the report promised {_shown(realised.promised)}."
+            f"The realised value is {shown(realised)}, and the report promised {shown(realised.promised)}."
         )
         if gain and not alerts and (gain.lower or 0) > 0 and _fell_too(realised, report):
             notes.append(f"{message} But the held-out group fell too, and the gain over it holds.")
         else:
             alerts.append(Alert(kind="value", message=message))
-    for guardrail in report.guardrails if report else ():
-        alerts += _broken_guardrail(realised, guardrail, report)
     return alerts, notes
 
 
@@ -93,53 +88,3 @@ def _fell_too(realised: Realised, report: Report | None) -> bool:
     now = realised.holdout.held_out.upper if realised.holdout else None
     before = report.baseline.lower if report and report.baseline else None
     return now is not None and before is not None and now < before
-
-
-def _broken_guardrail(
-    realised: Realised, guardrail: Mapping[str, Any], report: Report | None
-) -> Iterator[Alert]:
-    """An alert if the whole interval is beyond the limit. A change is from any marked held-out group."""
-    name, limit = str(guardrail.get("metric")), guardrail.get("limit")
-    if not (
-        report and name in report.metrics and name in realised.metrics and guardrail.get("rule") in RULES
-    ):
-        return
-    wording, key, side = RULES[guardrail["rule"]]
-    if (outcome := realised.metrics[name]).status is None or not isinstance(limit, int | float | str):
-        return
-    found: Interval = outcome
-    baseline: Interval | None = report.metrics[name].baseline
-    against = ""
-    if key == "difference":
-        if realised.holdout and realised.holdout.marker:
-            contrast = realised.holdout.metrics[name]
-            found, baseline, against = contrast.difference, contrast.held_out, "the held-out group"
-        elif (
-            baseline
-            and baseline.value is not None
-            and baseline.lower is not None
-            and baseline.upper is not None
-        ):
-            value, lower, upper = (each or 0.0 for each in (found.value, found.lower, found.upper))
-            found = Interval(
-                value=value - baseline.value, lower=lower - baseline.upper, upper=upper - baseline.lower
-            )
-            against = "the report's baseline"
-        else:
-            return
-    allowed = (
-        float(limit[:-1]) / 100 * abs(baseline.value or 0)
-        if isinstance(limit, str) and baseline
-        else float(limit)
-    )
-    nearest = found.lower if side > 0 else found.upper
-    if nearest is not None and side * nearest > (allowed if against else side * allowed):
-        said = f"differs from {against} by" if against else "is"
-        shown = limit if isinstance(limit, str) else number(limit)
-        yield Alert(
-            kind="metric", name=name, message=f"{name} {wording} {shown}, and {said} {_shown(found)}."
-        )
-
-
-def _shown(interval: Interval) -> str:
-    return f"{number(interval.value)} ({number(interval.lower)} to {number(interval.upper)})"

@@ -14,7 +14,7 @@ from timeloom.rl.models.files import SavedModel
 from timeloom.rl.monitoring.alignment import INPUT_COLUMNS, Alignment
 from timeloom.rl.monitoring.profiles import Profile, profile_of
 from timeloom.rl.monitoring.series import observe
-from timeloom.rl.monitoring.steering import STEERING_COLUMNS, steered_features
+from timeloom.rl.monitoring.steering import STEERING_COLUMNS, feature_exits, steered_features
 from timeloom.rl.monitoring.window import Sample, Window
 from timeloom.rl.task import Task
 
@@ -38,7 +38,8 @@ def training_reference(dataset: Dataset, task: Task) -> Reference:
 
 def reference_of(alignment: Alignment, sample: Sample) -> Reference:
     steered = steered_features(alignment, sample.table)
-    return Reference(profiles=tuple(map(profile_of, observe(alignment, sample), steered)))
+    exits = feature_exits(alignment, sample.table, steered)
+    return Reference(profiles=tuple(map(profile_of, observe(alignment, sample), steered, exits)))
 
 
 def write_reference(folder: Location, dataset: Dataset, task: Task) -> None:

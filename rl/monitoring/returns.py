@@ -19,6 +19,9 @@ from timeloom.rl.report.schema import Interval
 GROUPS = 200
 """Units are dealt into so many groups."""
 
+LEAST_UNITS = 10
+"""Fewer are compared with nothing."""
+
 _MOST_TIMES = 128
 _LEAST_FOLLOWED, _LEAST_EPISODES = 0.05, 10
 _NEGLIGIBLE = 0.01
@@ -31,9 +34,15 @@ class Mean:
     margin: float
     """Half its 95% interval. NaN if a single unit cannot tell."""
 
-    def __sub__(self, other: "Mean") -> "Mean":
+    def __add__(self, other: "Mean") -> "Mean":
         """Of independent groups."""
-        return Mean(self.value - other.value, math.hypot(self.margin, other.margin))
+        return Mean(self.value + other.value, math.hypot(self.margin, other.margin))
+
+    def __mul__(self, factor: float) -> "Mean":
+        return Mean(self.value * factor, self.margin * abs(factor))
+
+    def __sub__(self, other: "Mean") -> "Mean":
+        return self + other * -1
 
     @property
     def interval(self) -> Interval:
@@ -83,6 +92,20 @@ class Cohort:
         with np.errstate(invalid="ignore", divide="ignore"):
             estimates = np.where(followed > 1e-9, sums / followed, 0).sum(1) / starts
         return _jackknifed(estimates, _unseen(values[payoff != 0], largest) / self.is_own.sum())
+
+    def extended_return(self, values: Floats, horizon: int | None) -> Mean:
+        """As `mean_return`. If the log loses them before the horizon, they go on as at their last step."""
+        episodes, discounting, followed = self.episodes, self.episodes.discounting, self.followed_for()
+        if followed is None or (horizon is not None and followed >= horizon):
+            return self.mean_return(values, horizon)
+        width, lost_at = max(self._gap, discounting.unit), followed * discounting.unit
+        end = min(episodes.elapsed.max() + width, np.inf if horizon is None else horizon * discounting.unit)
+        more = discounting.discount(width) * discounting.steps_within(end - lost_at - 0.75 * width, width, 0)
+        return self.mean_return(values * (1 + more * (episodes.elapsed >= lost_at - width)), followed)
+
+    @cached_property
+    def units(self) -> int:
+        return len(np.unique(self.episodes.unit[self.is_own]))
 
     @cached_property
     def is_cut(self) -> Bools:

@@ -68,6 +68,9 @@ class Outcome(Interval):
     """A mean discounted return with its 95% interval, beside the report's."""
 
     promised: Interval | None = None
+    compared: Interval | None = None
+    """The interval, widened to what the report's mix of new and running episodes would give. Null if the
+    episodes are too few, or are the last steps of a cohort."""
     status: Literal["below", "within", "above"] | None = None
     """`within` if the two intervals overlap. Null if they cannot be compared."""
 
@@ -108,6 +111,8 @@ class Realised(Outcome):
     """Of the log's episodes. The counts are of that sample."""
     cut_off_share: float
     metrics: dict[str, Outcome]
+    non_negative_metrics: list[str] = []
+    """Those that are never below 0 in the log, so that a longer horizon can only add to them."""
     by_day: list[Day]
     holdout: Holdout | None
 

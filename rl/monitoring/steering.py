@@ -7,12 +7,14 @@ from scipy.special import ndtri
 from timeloom.rl.cpe.data.discounting import Floats
 from timeloom.rl.loading.decoding import matrix, padded, vector
 from timeloom.rl.monitoring.alignment import Alignment
+from timeloom.rl.monitoring.profiles import Exits
 
 STEERING_COLUMNS = ("next_state", "has_next", "action")
 
 _MOST_ROWS, _LEAST_ROWS = 20_000, 20
 _MOST_ACTIONS = 20
 _BINS = 20
+_COMMON_VALUES = 4
 _ALPHA = 0.01
 
 
@@ -25,7 +27,7 @@ def steered_features(alignment: Alignment, table: pa.Table) -> list[bool]:
     table = table.take(np.flatnonzero(vector(table, "has_next"))[:_MOST_ROWS])
     if len(table) < _LEAST_ROWS:
         return [False] * len(alignment.inputs)
-    actions = _action_terms(alignment, table)
+    actions = action_terms(alignment, table)
     critical = -ndtri(_ALPHA / 2 / (actions.shape[1] + 1))
     now, following = (alignment.stored_state(table, name) for name in ("state", "next_state"))
     found = []
@@ -42,13 +44,34 @@ def steered_features(alignment: Alignment, table: pa.Table) -> list[bool]:
     return found
 
 
+def feature_exits(alignment: Alignment, table: pa.Table, steered: list[bool]) -> list[tuple[Exits, ...]]:
+    """For each input that is `steered` by discrete actions: which of them lead away from its usual values."""
+    found, names = [tuple[Exits, ...]() for _ in steered], alignment.layout.actions.names
+    if alignment.layout.actions.kind != "discrete" or not any(steered):
+        return found
+    table = table.take(np.flatnonzero(vector(table, "has_next"))[:_MOST_ROWS])
+    now, following = (alignment.stored_state(table, name) for name in ("state", "next_state"))
+    taken = vector(table, "action")
+    for at, match in enumerate(alignment.inputs):
+        if not steered[at] or match.learned.is_list:
+            continue
+        before, after = match.values(now), match.values(following)
+        values, counts = np.unique(before[np.isfinite(before)], return_counts=True)
+        for value in np.unique([*values[:1], *values[-1:], *values[np.argsort(-counts)[:_COMMON_VALUES]]]):
+            action, leaves = taken[before == value], after[before == value] != value
+            shares = np.bincount(action, leaves) / np.bincount(action).clip(min=1)
+            by_action = {names[each]: float(shares[each]) for each in np.flatnonzero(shares)}
+            found[at] += (Exits(value=float(value), share=float(leaves.mean()), by_action=by_action),)
+    return found
+
+
 def _ranks(values: Floats) -> Floats:
     """From 0 to 1, with equal ranks for ties. Missing values come last."""
     _, place, counts = np.unique(values, return_inverse=True, return_counts=True)
     return np.asarray(((counts.cumsum() - counts / 2) / len(values))[place])
 
 
-def _action_terms(alignment: Alignment, table: pa.Table) -> Floats:
+def action_terms(alignment: Alignment, table: pa.Table) -> Floats:
     """[rows, terms] with mean 0: flags of the commonest actions, or the ranks of an action's entries."""
     actions = alignment.layout.actions
     if actions.kind == "discrete":

@@ -95,5 +95,18 @@ def read_steps(window: Window, held_out: HeldOutRows | None, most: int, seed: in
     )
 
 
+def began_earlier(window: Window, episodes: Ints) -> Bools | None:
+    """Which of these sorted `episodes` have rows before the window. None if the dataset has no such days."""
+    days = window.dataset.manifest.ds_range
+    if not (days and window.days and days[0] < window.days[0]):
+        return None
+    found = np.zeros(len(episodes), bool)
+    for table in Window(window.dataset, to_ds=str(np.datetime64(window.days[0]) - 1)).tables(["mdp_id"]):
+        own = _whole(hash_shares(table["mdp_id"], _KEY))
+        place = np.searchsorted(episodes, own).clip(max=len(episodes) - 1)
+        found[place[episodes[place] == own]] = True
+    return found
+
+
 def _whole(shares: Floats) -> Ints:
     return (shares * 2**53).astype(np.int64)

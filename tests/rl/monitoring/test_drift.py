@@ -287,3 +287,41 @@ def test_a_heavy_users_rare_category_does_not_make_other_rare_ones_look_gone(mak
     model = make_model(make_log({"city": np.char.add("c", before.astype(str))}, users))
     later = np.char.add("c", np.append(common, np.arange(100, 600)).astype(str))
     assert named(make_log({"city": later}, {"unit": (np.arange(3500) // 5).astype(str)}), model) == set()
+
+
+def test_a_steered_feature_that_becomes_constant_alerts_unless_the_actions_explain_it(make_log, make_model):
+    def play(seed, shares, kept=1):
+        """Emails raise both features. The first falls back to 0, and the second also moves by itself."""
+        random = np.random.default_rng(seed)
+        action = random.choice(3, (200, 10), p=shares)
+        sent, spend = np.zeros((2, 200, 11))
+        sent[:, 1:] = action == 0
+        spend[:, 1:] = random.poisson(0.5 + (action == 0))
+        now, after = (
+            {"sent": kept * sent[:, part].ravel(), "spend": kept * spend[:, part].ravel()}
+            for part in (np.s_[:-1], np.s_[1:])
+        )
+        steps = np.tile(np.arange(10), 200)
+        columns = {"mdp_id": np.arange(200).repeat(10), "sequence_number": steps, "terminal": steps == 9}
+        return make_log(now, columns | {"action": action.ravel()}, following=after)
+
+    def alerts(*how):
+        return {
+            each["feature"]: each["alert"] for each in rl.monitor(play(*how), model, served=False)["drift"]
+        }
+
+    model = make_model(play(0, [0.6, 0.2, 0.2]))
+    assert alerts(1, [0.6, 0.2, 0.2], 0) == alerts(1, [0.03, 0.97, 0], 0) == {"sent": True, "spend": True}
+    assert alerts(1, [0, 0.5, 0.5]) == alerts(1, [0.03, 0.97, 0]) == {"sent": False, "spend": False}
+    assert alerts(1, [0, 1, 0], 0) == {"sent": False, "spend": True}
+
+
+def test_a_common_category_of_few_users_is_seen_renamed_beside_a_long_tail(log, make_model):
+    def cities(common, first):
+        return {
+            "city": np.char.add("c", np.append([common] * 7, first + np.arange(64)).astype(str)).repeat(EACH)
+        }
+
+    model = make_model(log(cities(0, 10)))
+    assert named(log(cities(0, 40)), model) == set()
+    assert named(log(cities(1, 40)), model) == {("city", "categories")}

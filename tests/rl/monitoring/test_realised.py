@@ -211,3 +211,107 @@ def test_the_report_must_be_of_this_model_at_any_exploration(episodes, rule, pro
         rl.monitor(data, rule.model, report=promise(1, model_id="abc"))
     with pytest.raises(DataError, match="is not a report that this release"):
         rl.monitor(data, rule.model, report=rule.model / "manifest.json")
+
+
+MARCH = ("2026-03-01", "2026-03-21")
+
+
+def worth(steps):
+    return (1 - 0.99**steps) / 0.01
+
+
+@pytest.fixture(scope="module")
+def days(episodes):
+    """The days `first` to `last` of March, of episodes that begin on the days `start` and last for `life`."""
+
+    def build(start, life, first, last, reward=lambda age: 1.0):
+        start = start[(start + life > first) & (start <= last)]
+        seen = start.clip(min=first)
+
+        def age(episode, step):
+            return (seen - start)[episode] + step
+
+        return episodes(
+            np.minimum(start + life, last + 1) - seen,
+            lambda *at: noisy(lambda _: reward(age(*at)))(*at),
+            start + life <= last + 1,
+            ds=lambda episode, step: (np.datetime64("2026-02-28") + seen[episode] + step).astype(str),
+            sequence_number=age,
+            ds_range=(f"2026-03-{first:02}", f"2026-03-{last:02}"),
+        )
+
+    return build
+
+
+# Of 21 days, 13 days' arrivals are under way on the first, with 1 to 13 steps left.
+STEADY = (21 * worth(7) + worth(np.arange(1, 14).clip(max=7)).sum()) / 34
+
+
+@pytest.mark.parametrize("first", [15, 22])
+@pytest.mark.parametrize(("level", "alerts"), [(1, []), (0.85, ["value"])])
+def test_a_week_of_a_steady_population_has_more_cut_starts_than_the_report(
+    days, rule, promise, first, level, alerts
+):
+    data = days(np.arange(-12, 29).repeat(40), 14, first, 28, lambda _: level)
+    for value, span in (
+        (STEADY, MARCH),
+        (STEADY, None),
+        (worth(7), MARCH),
+    ):  # The last began with the product.
+        report = promise(value, gamma=0.99, horizon=7, ds_range=span)
+        result = rl.monitor(data, rule.model, report=report, from_ds="2026-03-22")
+        found = result["realised"]
+        assert found["upper"] < value - 0.1
+        assert (kinds(result), found["status"]) == (alerts, "below" if alerts else None)
+        assert 0 < found["compared"]["upper"] - level * worth(7) < 0.35
+        assert any("under way" in each for each in result["notes"]) != bool(alerts)
+
+
+@pytest.mark.parametrize(("level", "alerts"), [(1, []), (0.85, ["value"])])
+def test_a_few_rich_newcomers_do_not_hide_a_fall(days, rule, promise, level, alerts):
+    data = days(np.arange(-80, 29).repeat(8), 100, 22, 28, lambda age: level * np.where(age < 7, 3, 1))
+    ages = np.append(np.arange(1, 100), np.zeros(21))[:, None] + np.arange(7)
+    value = (np.where(ages < 7, 3, ages < 100) @ 0.99 ** np.arange(7)).mean()
+    report = promise(value, gamma=0.99, horizon=7, ds_range=MARCH)
+    assert kinds(rl.monitor(data, rule.model, report=report)) == alerts
+
+
+def test_a_cohort_is_compared_only_from_its_start(days, rule, promise):
+    def monitored(first, level=1, horizon=None, **settings):
+        report = promise(worth(horizon or 21), gamma=0.99, horizon=horizon, ds_range=MARCH, rows=21)
+        data = days(np.ones(100, int), 21, first, horizon or 21, lambda _: level)
+        result = rl.monitor(data, rule.model, report=report, **settings)
+        return result["realised"]["status"], kinds(result), "only their last steps" in str(result["notes"])
+
+    assert monitored(1) == ("within", [], False)
+    assert monitored(1, 0.9) == monitored(1, 0.9, horizon=7) == ("below", ["value"], False)
+    assert monitored(1, from_ds="2026-03-15") == monitored(15) == monitored(21) == (None, [], True)
+
+
+@pytest.mark.parametrize("last", [22, 28])
+def test_single_decisions_are_compared_over_any_days(days, rule, promise, last):
+    data = days(np.arange(15, 29).repeat(200), 1, 15, last, lambda _: 0.8)
+    result = rl.monitor(data, rule.model, report=promise(1, ds_range=MARCH), from_ds="2026-03-22")
+    assert kinds(result) == ["value"]
+
+
+@pytest.mark.parametrize(
+    ("guardrail", "lowest", "note"),
+    [
+        ({"at_most": 1.5}, 0, None),
+        ({"max_rise": "10%"}, -1, None),
+        ({"at_most": 90}, 0, "hold so far, short of the horizon: messages must be at most 90."),
+        ({"at_most": 1.5}, -1, "does not reach the report's horizon: messages must be at most 1.5."),
+        ({"at_least": 95, "max_rise": 1}, 0, "messages must be at least 95; messages may rise by at most 1."),
+    ],
+)
+def test_guardrails_on_a_short_log_alert_or_are_named(episodes, rule, promise, guardrail, lowest, note):
+    def metrics(episode, _):
+        return np.column_stack([np.where(episode, np.where(episode % 4, 50, 0.5), lowest), episode % 4 == 0])
+
+    marks = {"metrics": metrics, "names": ["messages", "holdout"]}
+    data = episodes(np.full(200, 3), lambda _, step: step * 1.0, False, **marks)
+    result = rl.monitor(data, rule.model, report=promise(2, horizon=10, guardrail=guardrail))
+    assert result["realised"]["metrics"]["messages"]["value"] == pytest.approx(87.5)
+    assert kinds(result) == ([] if note else ["metric"])
+    assert result["notes"][-1].endswith(note) if note else "guardrails" not in str(result["notes"])
