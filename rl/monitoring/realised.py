@@ -46,7 +46,8 @@ def realise(
     """The realised figures, unless every episode is held out, and notes on them."""
     order, episodes = steps.episodes(discounting)
     held_out_rows = episodes.total(steps.is_held_out[order].astype(np.float64))
-    served, others, notes = Cohort(episodes, held_out_rows == 0), Cohort(episodes, held_out_rows > 0), []
+    silence, notes = steps.silence(order, episodes), []
+    served, others = (Cohort(episodes, each, silence) for each in (held_out_rows == 0, held_out_rows > 0))
     if not served.is_own.any():
         return None, ["Every episode has held-out rows, so there is no realised value."]
     marker = held_out if isinstance(held_out, MarkedRows) else None
@@ -57,7 +58,7 @@ def realise(
         notes.append(
             f"{marker.name} changes within episodes, so the realised value is of all of them together."
         )
-        served, has_holdout = Cohort(episodes, np.ones(len(held_out_rows), bool)), False
+        served, has_holdout = Cohort(episodes, np.ones(len(held_out_rows), bool), silence), False
     elif marker and not has_holdout:
         notes.append(
             f"holdout={marker.setting} leaves a group of under {LEAST_UNITS} units, too few to compare."

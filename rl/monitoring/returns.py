@@ -55,12 +55,23 @@ class Mean:
 
 
 @dataclass(frozen=True)
+class Silence:
+    """A user who has not been back since the last row is still followed, and earns nothing meanwhile."""
+
+    ticks: Floats
+    """[episodes] From the day of its last row to the log's last day."""
+    day: float
+    """The ticks of one day."""
+
+
+@dataclass(frozen=True)
 class Cohort:
     """Some of the `episodes`: those that one policy served."""
 
     episodes: Episodes
     is_own: Bools
     """[episodes]"""
+    silence: Silence | None = None
 
     def followed_for(self) -> int | None:
         """For how many decisions or time units enough of them are followed. None: up to the horizon."""
@@ -119,14 +130,16 @@ class Cohort:
 
     @cached_property
     def _gap(self) -> float:
-        """The usual time between two decisions."""
+        """The usual time between two decisions, or a day if that is less and the days are known."""
         gaps = np.diff(self.episodes.elapsed)[self.episodes.step[1:] > 0]
-        return float(np.median(gaps)) if len(gaps) else self.episodes.discounting.unit
+        usual = float(np.median(gaps)) if len(gaps) else self.episodes.discounting.unit
+        return min(usual, self.silence.day) if self.silence else usual
 
     @cached_property
     def _stop(self) -> Floats:
         """[episodes] When each would be cut off after its last row: halfway to the next, as times jitter."""
-        return self.episodes.elapsed[self.episodes.last] + self._gap / 2
+        quiet = self.silence.ticks if self.silence else 0
+        return self.episodes.elapsed[self.episodes.last] + quiet + self._gap / 2
 
     @cached_property
     def _times(self) -> Floats:

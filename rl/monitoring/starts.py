@@ -5,16 +5,15 @@ left to earn, and the fewer the days, the larger their share. A report does not 
 is bounded from its days, for arrivals at a steady rate.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from datetime import date
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from timeloom.rl.cpe.data.discounting import Bools, Floats, Ints
 from timeloom.rl.cpe.data.episodes import Episodes
 from timeloom.rl.monitoring.returns import LEAST_UNITS, Cohort, Mean
-from timeloom.rl.monitoring.steps import Steps
+from timeloom.rl.monitoring.steps import Steps, day_numbers
 from timeloom.rl.report.schema import Report
 
 _FEW_OVERNIGHT = 0.01
@@ -40,7 +39,7 @@ class Starts:
     def as_in_report(self, cohort: Cohort, own: Mean, values: Floats, horizon: int | None) -> list[Mean]:
         """The mean return at either end of what the report's mix can be. `own` is that of the log's mix."""
         ends = [own, own]
-        old, new = (Cohort(cohort.episodes, cohort.is_own & (self.is_new == each)) for each in (False, True))
+        old, new = (replace(cohort, is_own=cohort.is_own & (self.is_new == each)) for each in (False, True))
         if self.report_shares and min(old.units, new.units) >= LEAST_UNITS:
             a, b = (each.extended_return(values, horizon) for each in (old, new))
             ends = [a * (1 - share) + b * share for share in self.report_shares]
@@ -55,7 +54,7 @@ def find_starts(
     began_earlier: Callable[[Ints], Bools | None],
 ) -> Starts:
     """`began_earlier` says which episodes have rows before the days, if the dataset has earlier ones."""
-    if (days := _numbered(steps.days)) is None:
+    if (days := day_numbers(steps.days)) is None:
         return Starts(np.zeros(len(episodes.first), bool))
     day, span = (days - days.min())[steps.day], int(np.ptp(days)) + 1
     first, mass = order[episodes.first], episodes.mass
@@ -66,7 +65,7 @@ def find_starts(
     head = int(np.clip(np.quantile(gaps, _MOST_GAPS) if len(gaps) else 1, 1, max(1, span // 2)))
     is_new = day[first] >= head
     old, arrivals = mass[~is_new].sum(), mass[is_new].sum() / max(1, span - head)
-    theirs = _numbered(report.ds_range) if report.ds_range else None
+    theirs = day_numbers(report.ds_range) if report.ds_range else None
 
     shares: tuple[float, ...] = (0.0, 1.0) if goes_overnight else ()
     if shares and theirs is not None:
@@ -84,11 +83,3 @@ def find_starts(
         may_go_overnight = goes_overnight or report.rows > report.episodes * np.bincount(place).max()
         is_cut = (steps.sequence_number[first] > 1) & bool(is_shorter and may_go_overnight)
     return Starts(is_new, shares, max(0.0, float((mass[has_ended & is_cut].sum() - replaced) / mass.sum())))
-
-
-def _numbered(days: Sequence[str]) -> Ints | None:
-    """None unless all are dates."""
-    try:
-        return np.array([date.fromisoformat(each).toordinal() for each in days])
-    except ValueError:
-        return None

@@ -1,6 +1,8 @@
 """The rewards and metrics of a log's episodes, or of a sample of them that fits in memory."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from datetime import date
 
 import numpy as np
 import pyarrow.compute as pc
@@ -11,6 +13,7 @@ from timeloom.rl.cpe.data.episodes import Episodes, arrange
 from timeloom.rl.cpe.data.row_sets import hash_shares
 from timeloom.rl.loading.decoding import matrix, vector
 from timeloom.rl.monitoring.holdout import HeldOutRows
+from timeloom.rl.monitoring.returns import Silence
 from timeloom.rl.monitoring.window import Window, sample_weights
 
 _COLUMNS = (
@@ -56,6 +59,27 @@ class Steps:
                 episodes, shows_late_ends=bool((time[self.terminal] >= np.median(time[is_cut])).any())
             )
         return order, episodes
+
+    def silence(self, order: Ints, episodes: Episodes) -> Silence | None:
+        """None unless returns count time, and some episodes that go on have no row on the last day."""
+        if not episodes.discounting.time_unit or (days := day_numbers(self.days)) is None:
+            return None
+        first, last = (days[self.day[order[each]]] for each in (episodes.first, episodes.last))
+        place = np.searchsorted(self.episode[order[episodes.first]], self.episode)
+        # One that lost rows on the way, or that passes the horizon, has more rows than count.
+        quiet = (days.max() - last) * (~episodes.terminal & (np.bincount(place) == episodes.lengths))
+        if not (quiet.any() and (is_long := last > first).any()):
+            return None
+        day = float(episodes.elapsed[episodes.last][is_long].sum() / (last - first)[is_long].sum())
+        return Silence(quiet * day, day)
+
+
+def day_numbers(days: Sequence[str]) -> Ints | None:
+    """None unless all are dates."""
+    try:
+        return np.array([date.fromisoformat(each).toordinal() for each in days])
+    except ValueError:
+        return None
 
 
 def read_steps(window: Window, held_out: HeldOutRows | None, most: int, seed: int) -> Steps | None:

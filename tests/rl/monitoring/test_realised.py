@@ -315,3 +315,15 @@ def test_guardrails_on_a_short_log_alert_or_are_named(episodes, rule, promise, g
     assert result["realised"]["metrics"]["messages"]["value"] == pytest.approx(87.5)
     assert kinds(result) == ([] if note else ["metric"])
     assert result["notes"][-1].endswith(note) if note else "guardrails" not in str(result["notes"])
+
+
+def test_users_who_have_not_been_back_are_followed_to_the_last_day(episodes, rule, promise):
+    # Each is back on half of the days, in every pattern alike, and earns 1 for a visit.
+    visits = np.column_stack([np.ones(128), np.arange(128)[:, None] >> np.arange(6) & 1])
+    day = np.nonzero(visits)[1]
+    times = {"ds": lambda *_: (np.datetime64("2026-03-22") + day).astype(str)}
+    times["sequence_number"] = lambda *_: day * 86_400
+    data = episodes(visits.sum(1).astype(int), lambda _, step: np.ones(len(step)), False, **times)
+    value = 1 + (worth(7) - 1) / 2
+    found = rl.monitor(data, rule.model, report=promise(value, gamma=0.99, horizon=7, time_unit=86_400))
+    assert (found["realised"]["value"], found["realised"]["status"]) == (pytest.approx(value), "within")
