@@ -442,7 +442,7 @@ class _LoopSettings(TypedDict, total=False):
     releases: str | _PathLike[str] | None
     switch_days: int
     monitor_days: int
-    hold_on: Sequence[Literal["drift", "skew", "value", "metric", "holdout"]] | str
+    hold_on: Sequence[Literal["drift", "skew", "value", "metric", "holdout", "missing_outcomes"]] | str
 
 class _StudyPolicy(TypedDict, total=False):
     probabilities: Sequence[float] | None
