@@ -171,6 +171,26 @@ def given_cluster(spark):
 
 
 @pytest.fixture
+def given_join(spark, tmp_path):
+    """Three daily sends of one item to one user. Only the first has had its two days."""
+    tables = {
+        "sends": "1 user_id, 'a' item_id, timestamp_seconds(1772366400 + id * 86400) sent_at",
+        "orders": "1 user_id, id order_id, 5 amount, timestamp_seconds(1772370000 + id * 86400) ordered_at",
+        "user_features": "1 user_id, id f_visits, string(date '2026-02-28' + int(id)) ds",
+        "items": "'a' sku, 10 + id price, string(date '2026-02-28' + int(id)) ds",
+    }
+    spark.sql(f"CREATE DATABASE lake LOCATION '{tmp_path / 'lake'}'")
+    for name, columns in tables.items():
+        spark.sql(f"CREATE TABLE lake.{name} USING parquet AS SELECT {columns} FROM range(3)")
+    opt_outs = "SELECT 1 user_id, timestamp_seconds(1772370000 + id * 86400) ts FROM range(3)"
+    spark.sql(opt_outs).write.parquet(str(tmp_path / "logs/opt_outs"))
+    yield
+    spark.sql("DROP DATABASE lake CASCADE")
+    log = pd.read_parquet(tmp_path / "log", columns=["amount", "opted_out", "f_visits", "f_item_price"])
+    assert log.to_numpy().tolist() == [[5, 1, 0, 10]]
+
+
+@pytest.fixture
 def messages(make_dataset):
     """Writes a dataset of the decision whether to send an email."""
     random, rows = np.random.default_rng(0), 60
