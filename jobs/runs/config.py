@@ -1,6 +1,5 @@
 """The config of `run`: one section for each stage, with that stage's own settings."""
 
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -12,7 +11,7 @@ from timeloom.jobs.runs.loop_settings import LoopSettings, shifted, yesterday
 from timeloom.jobs.stages.tune import check_search
 from timeloom.pipeline.collection.recording.settings import CollectSettings, Count, RolloutSettings
 from timeloom.pipeline.config.etl import PrepareSettings, TimelineSettings
-from timeloom.pipeline.config.join import JoinSettings
+from timeloom.pipeline.config.join import JoinSettings, source_name
 from timeloom.pipeline.errors import UsageError
 from timeloom.pipeline.settings import Seed, Settings, merged, parse_settings
 from timeloom.pipeline.storage.location import PathLike
@@ -50,7 +49,7 @@ class JoinStage(JoinSettings):
 
     @field_serializer("decisions")
     def _decisions_by_name(self, source: Any) -> str:
-        return os.fspath(source) if isinstance(source, str | os.PathLike) else "a DataFrame"
+        return source_name(source)
 
 
 class MonitorStage(MonitorSettings):

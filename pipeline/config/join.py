@@ -18,6 +18,11 @@ EpochUnit = Literal["d", "s", "ms", "us", "ns"]
 Option = Annotated[str, BeforeValidator(lambda value: str(value).lower() if type(value) is bool else value)]
 
 
+def source_name(source: Any) -> str:
+    """How stored settings name a table."""
+    return os.fspath(source) if isinstance(source, str | os.PathLike) else "a DataFrame"
+
+
 class ReadSettings(Settings):
     """How a table of a join is stored, and how its times and numbers are written."""
 
@@ -36,7 +41,7 @@ class ReadSettings(Settings):
     ds_column: Text = "ds"
     """The column of days that the table is partitioned by, such as `dt`."""
     late_days: int = Field(0, ge=0, le=36_500)
-    """With a date range: a row may lie in a `ds` partition this many days after its time."""
+    """A row may arrive, or lie in a `ds` partition, this many days after its time."""
 
 
 class SideTable(ReadSettings):
@@ -55,7 +60,7 @@ class SideTable(ReadSettings):
 
     @field_serializer("input")
     def _named(self, source: Any) -> str:
-        return os.fspath(source) if isinstance(source, str | os.PathLike) else "a DataFrame"
+        return source_name(source)
 
 
 class OutcomeTable(SideTable):
@@ -139,7 +144,8 @@ class JoinSettings(ReadSettings):
     window: Duration | None = None
     """How long after a decision an outcome still counts, such as `36h` or `2d`."""
     until: Moment | None = None
-    """The time up to which the outcomes are complete. By default, that of each table's latest outcome."""
+    """The time up to which the outcomes are complete. By default, that of each table's latest outcome, less
+    `late_days`."""
     credit: Credit = "last"
     """Which of the decisions within the window gets an outcome: the last, the first, or all evenly."""
     decision_id: Text | None = None

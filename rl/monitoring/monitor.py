@@ -21,13 +21,14 @@ from timeloom.rl.monitoring.decisions import DECISION_COLUMNS
 from timeloom.rl.monitoring.features import feature_notes, find_drift
 from timeloom.rl.monitoring.guardrails import guardrail_alerts
 from timeloom.rl.monitoring.holdout import HeldOutRows, marked_rows
-from timeloom.rl.monitoring.promises import as_evaluated, read_report, value_alerts
+from timeloom.rl.monitoring.promises import as_evaluated, value_alerts
 from timeloom.rl.monitoring.realised import realise
 from timeloom.rl.monitoring.reference import SAMPLE_ROWS, Reference, read_reference, training_reference
 from timeloom.rl.monitoring.schema import Alert, Monitoring, Realised
 from timeloom.rl.monitoring.settings import MonitorSettings
 from timeloom.rl.monitoring.steps import began_earlier, read_steps
 from timeloom.rl.monitoring.window import Window
+from timeloom.rl.report.reading import read_report
 from timeloom.rl.report.schema import Report
 from timeloom.rl.tracking.commands import tracked
 
@@ -72,7 +73,7 @@ def monitor(
 def _monitor(dataset: Dataset, saved: SavedModel, settings: MonitorSettings) -> Monitoring:
     report = None
     if settings.report:
-        report = read_report(settings.report)
+        report = read_report(Location.of(settings.report), Report)
         saved = as_evaluated(saved, report, settings.report)
     saved = saved_with_exploration(saved, settings.policy.changes)
     alignment, window = _aligned(dataset, saved), _window(dataset, settings)

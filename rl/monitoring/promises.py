@@ -1,45 +1,14 @@
 """The report that a model was launched on, and the alerts for what it promised in vain."""
 
-import json
-
-from pydantic import ValidationError
-
-from timeloom.pipeline.errors import DataError, UsageError
+from timeloom.pipeline.errors import UsageError
 from timeloom.pipeline.settings import parse_settings
 from timeloom.pipeline.storage.location import Location
-from timeloom.pipeline.storage.ownership import MAX_MANIFEST_BYTES
 from timeloom.rl.cpe.policies.trained import saved_with_exploration
 from timeloom.rl.cpe.settings import ExplorationSettings
 from timeloom.rl.models.files import SavedModel
 from timeloom.rl.monitoring.guardrails import shown
 from timeloom.rl.monitoring.schema import Alert, Realised
 from timeloom.rl.report.schema import Report
-
-
-def read_report(place: str) -> Report:
-    """From its folder, or from its JSON file under any name."""
-    given = Location.of(place)
-    file = given if given.is_file() else given / Report.file_name
-    if not file.exists():
-        raise UsageError(f"there is no report at {given}. Write one with `timeloom evaluate`.")
-    if file.ask("read", lambda: file.fs.size(file.path)) > MAX_MANIFEST_BYTES:
-        raise DataError(f"{file} is larger than {MAX_MANIFEST_BYTES >> 20} MiB, the limit for a report")
-    try:
-        report = Report.model_validate(json.loads(file.read()))
-    except ValidationError as error:
-        first = error.errors()[0]
-        problem = ": ".join([*map(str, first["loc"]), first["msg"]])
-        raise DataError(
-            f"{file} is not a report that this release of Timeloom can read ({problem})"
-        ) from None
-    except (ValueError, RecursionError) as error:
-        raise DataError(f"{file} is not a report: it is not JSON ({error}). Give report.json.") from None
-    if report.format_version > (known := Report.model_fields["format_version"].default):
-        raise DataError(
-            f"{file} has format version {report.format_version}; this release reads {known}. "
-            "Upgrade Timeloom."
-        )
-    return report
 
 
 def as_evaluated(saved: SavedModel, report: Report, place: str) -> SavedModel:

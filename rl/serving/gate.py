@@ -1,21 +1,18 @@
 """The gate: whether a report allows a model to be published."""
 
-import json
 from typing import Any
 
-from pydantic import ValidationError
-
-from timeloom.pipeline.errors import DataError, TimeloomError, UsageError
+from timeloom.pipeline.errors import TimeloomError, UsageError
 from timeloom.pipeline.settings import parse_settings
 from timeloom.pipeline.storage.artifacts import Record
 from timeloom.pipeline.storage.location import Location
-from timeloom.pipeline.storage.ownership import MAX_MANIFEST_BYTES
 from timeloom.rl.cpe.policies.trained import saved_with_exploration
 from timeloom.rl.cpe.settings import ExplorationSettings
 from timeloom.rl.limits import Guardrails
 from timeloom.rl.models.files import SavedModel
 from timeloom.rl.report.guardrails import check_guardrails
-from timeloom.rl.report.schema import Findings, Report
+from timeloom.rl.report.reading import read_report
+from timeloom.rl.report.schema import Findings
 
 
 class RefusedError(TimeloomError):
@@ -38,7 +35,7 @@ class _GateReport(Record):
 
 def pass_gate(saved: SavedModel, report: Location, guardrails: Guardrails) -> list[dict[str, Any]]:
     """Raise a `RefusedError` unless the report clears this model. Returns each guardrail's result."""
-    content, model_id = _read(report), saved.model_id
+    content, model_id = read_report(report, _GateReport), saved.model_id
     results: list[dict[str, Any]] = []
     if content.model_id != model_id:
         reasons = [_mismatch(saved, content)]
@@ -74,29 +71,3 @@ def _mismatch(saved: SavedModel, report: _GateReport) -> str:
         f"The report is of the model {report.model_id}, not of this model: it has the same weights, and "
         f"explores otherwise. Export with {judged}, or evaluate with {wanted}."
     )
-
-
-def _read(report: Location) -> _GateReport:
-    """Load a report from its folder, or from its JSON file under any name."""
-    is_file = report.exists() and report.fs.isfile(report.path)
-    file = report if is_file else report / Report.file_name
-    if not file.exists():
-        raise UsageError(f"there is no report at {report}. Write one with `timeloom evaluate`.")
-    if file.ask("read", lambda: file.fs.size(file.path)) > MAX_MANIFEST_BYTES:
-        raise DataError(f"{file} is larger than {MAX_MANIFEST_BYTES >> 20} MiB, the limit for a report")
-    try:
-        content = _GateReport.model_validate(json.loads(file.read()))
-    except ValidationError as error:
-        first = error.errors()[0]
-        problem = ": ".join([*map(str, first["loc"]), first["msg"]])
-        raise DataError(
-            f"{file} is not a report that this release of Timeloom can read ({problem})"
-        ) from None
-    except (ValueError, RecursionError) as error:
-        raise DataError(f"{file} is not a report: it is not JSON ({error}). Give report.json.") from None
-    if content.format_version > (known := Report.model_fields["format_version"].default):
-        raise DataError(
-            f"{file} has format version {content.format_version}; this release reads {known}. "
-            "Upgrade Timeloom."
-        )
-    return content

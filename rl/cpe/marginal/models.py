@@ -166,10 +166,11 @@ class MarginalModels:
             logger.steps_left(episodes.elapsed) ** -2
         )  # The last steps may settle a cost, as a renewal does.
         contexts = [np.ones(len(level)), level - level.mean(), self._innovations[:, self._entries[0]], late]
-        surprises = np.column_stack(contexts) * residuals[:, None]
         if output and self._is_decided(output, logger):
             # The past can reach it only through the next states. Its TD errors would show every misfit.
             surprises = surprising_moves(steps, ranks[:, order[:_TESTED_MOVES]], self._seed)
+        else:
+            surprises = np.column_stack(contexts) * residuals[:, None]
         unexplained = _unexplained(episodes, basis, surprises)
         is_hidden = hides_state(episodes, self._innovations, unexplained)
         # A metric such as a count of messages has no noise, so the reward says what kind of task this is.

@@ -15,7 +15,7 @@ from timeloom.rl.cpe.data.discounting import Floats
 from timeloom.rl.cpe.data.episodes import Episodes, MarginalScores, ModelError
 from timeloom.rl.cpe.marginal.basis import Basis, TimeBasis
 from timeloom.rl.cpe.marginal.logger_values import td_errors
-from timeloom.rl.cpe.marginal.models import OutputModels
+from timeloom.rl.cpe.marginal.models import MarginalModels, OutputModels, PolicyModels
 from timeloom.rl.cpe.marginal.own_values import OwnValues
 from timeloom.rl.cpe.marginal.products import longer_products
 from timeloom.rl.cpe.marginal.regression import Inputs
@@ -44,6 +44,19 @@ class DescribedRows:
     hides_state: bool
     """Whether the Markov test fails for that policy."""
     own_values: OwnValues | None = None
+
+    @classmethod
+    def of(
+        cls,
+        models: MarginalModels,
+        policy: PolicyModels,
+        episodes: Episodes,
+        rewards: Floats,
+        columns: Mapping[str, Inputs],
+        output: int,
+    ) -> "DescribedRows":
+        own = policy.hides_state[output], policy.own_values.get(output)
+        return cls(episodes, rewards, columns, output, models.output(output), *own)
 
     def of_logger(self) -> MarginalScores:
         """The logged returns. If some are cut off, the complete rows are weighted to stand for all."""

@@ -38,8 +38,7 @@ class PolicyScorer:
     def rows(
         self, episodes: Episodes, rewards: Floats, output: int, described: dict[str, Any]
     ) -> DescribedRows:
-        own = self.own.hides_state[output], self.own.own_values.get(output)
-        return DescribedRows(episodes, rewards, described, output, self.models.output(output), *own)
+        return DescribedRows.of(self.models, self.own, episodes, rewards, described, output)
 
     def with_policy(self, scores: Scores, output: int, described: dict[str, Any]) -> Scores:
         """`scores` with the policy's marginal scores, or with the reason why the log does not suit them."""

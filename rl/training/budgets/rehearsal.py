@@ -127,9 +127,7 @@ class Rehearsal:
         own = models.for_policy(choices, np.exp(log_ratio), outputs)
         columns, found = models.describe(choices, own), {}
         for output in outputs:
-            outcome, fitted = models.steps.outcomes[:, output], models.output(output)
-            of_policy = own.hides_state[output], own.own_values.get(output)
-            rows = DescribedRows(episodes, outcome, columns, output, fitted, *of_policy)
+            rows = DescribedRows.of(models, own, episodes, models.steps.outcomes[:, output], columns, output)
             estimates, doubt = self._estimate(0, rows, log_ratio)
             total, difference, logged = (Measured(x.value, math.hypot(*_errors(x))) for x in estimates)
             found[output] = Reading(total, difference, logged, None, doubt)
