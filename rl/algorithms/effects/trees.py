@@ -32,7 +32,7 @@ class TreeSettings(EffectSettings):
     """Limits that the policy keeps, by the name of a metric or by `share:ACTION`, with the rules of
     guardrails. `null` drops one."""
     constraint_margin: NonNegativeFloat = 1.0
-    """How far within its limits the policy stays. 1 lets each pass as a guardrail about 19 times in 20, and 0
+    """How far within its limits the policy stays. 1 aims to pass each as a guardrail 19 times in 20, and 0
     puts the estimate on the limit."""
     frontier_points: Annotated[int, Field(ge=0, le=100)] = 5
     """How many other policies each cost's frontier shows. 0 leaves it out, which halves the search's time."""
