@@ -115,7 +115,9 @@ def _report(cache: NuisanceCache, policies: list[LoadedPolicy], candidates: list
         reasons = [each for each in report.reasons if each != report.caution]
         report = report.model_copy(update={"caution": None, "reasons": reasons})
         caveats.append("The simple policies that it is held against need not keep its constraints.")
-    guardrails = (limits_at_risk(saved) if saved else {}) | settings.guardrails
+    metrics = report.model_dump(mode="json")["metrics"]
+    guardrails = check_guardrails(metrics, settings.guardrails)
+    at_risk = check_guardrails(metrics, limits_at_risk(saved) if saved else {})
     further = {
         "model_id": policies[0].model_id,
         "dataset_id": manifest.dataset_id,
@@ -123,7 +125,7 @@ def _report(cache: NuisanceCache, policies: list[LoadedPolicy], candidates: list
         "reasons": [*report.reasons, *caveats, *_assumptions(policies, scores)],
         "action_shares": scores[0].shares,
         "candidates": candidates,
-        "guardrails": check_guardrails(report.model_dump(mode="json")["metrics"], guardrails),
+        "guardrails": guardrails + [each for each in at_risk if each not in guardrails],
     }
     return explainer.explained(report.model_copy(update=further), usable.failed, has_constraints)
 

@@ -102,7 +102,9 @@ def test_another_exploration_must_show_that_it_keeps_the_limits(data, trained, t
     exploring = {"policy": {"epsilon": 0.5}}
     with pytest.raises(UsageError, match=r"may break its constraints.*--resume"):
         export(trained[0], tmp_path / "policy.onnx", **exploring)
-    report = evaluate(data, trained[0], tmp_path / "report", explain=False, fit_steps=50, **exploring)
+    given = {"guardrails": {NAME: {"at_least": 0}}, "explain": False, "fit_steps": 50}
+    report = evaluate(data, trained[0], tmp_path / "report", **given, **exploring)
+    assert [each["passed"] for each in report["guardrails"]] == [True, False]
     assert (report["verdict"], report["caution"]) == ("better", None)
     with pytest.raises(RefusedError, match=r"must be at most 0\.4, but it is 0\.[45]"):
         export(trained[0], tmp_path / "policy.onnx", require=tmp_path / "report", **exploring)
