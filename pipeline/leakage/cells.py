@@ -18,6 +18,8 @@ _ROWS_FOR_CORRELATION = 2_000
 MOST_PAIRED = 512
 """Pairs are sought among this many features."""
 _MOST_DIFFERENCES = 16
+_PREFIXES = np.arange(2**16, dtype=np.uint32) << 16
+_UNDECIDED = 2**16 - 1
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,18 @@ def cells_of(values: Array) -> Array:
         quantiles = present[(_LEVELS * len(present)).astype(int)]
         edges = np.unique(np.concatenate([quantiles, common, np.nextafter(common, np.inf)]))
     edges = np.append(edges, np.array(np.nan, values.dtype))  # NaN sorts last.
-    return np.searchsorted(edges, values, "right").astype(np.uint16)
+    return _binned(values, edges)
+
+
+def _binned(values: Array, edges: Array) -> Array:
+    """How many edges each value reaches. For most of many float32s, their first 16 bits tell."""
+    if values.dtype != np.float32 or len(values) < len(_PREFIXES):
+        return np.searchsorted(edges, values, "right").astype(np.uint16)
+    near, far = (np.searchsorted(edges, (_PREFIXES | rest).view(np.float32), "right") for rest in (0, 0xFFFF))
+    cell = np.where(near == far, near, _UNDECIDED).astype(np.uint16).take(values.view(np.uint32) >> 16)
+    undecided = np.flatnonzero(cell == _UNDECIDED)
+    cell[undecided] = np.searchsorted(edges, values[undecided], "right")
+    return cell
 
 
 def coarsened(cell: Array, most: int) -> Array:

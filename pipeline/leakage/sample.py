@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ Array = NDArray[Any]
 MOST_ROWS = 400_000
 MOST_VALUES = 42_000_000
 _MOST_FILES = 96
+_READERS = 4
 _COLUMNS = (
     *("unit", "mdp_id", "sequence_number_ordinal", "state", "id_counts", "ids", "id_scores"),
     *("action", "allowed", "candidates", "action_probability", "action_probabilities", "logger_weights"),
@@ -34,6 +36,8 @@ _COLUMNS = (
 class Sample:
     layout: Layout
     table: pa.Table
+    state: Array
+    """[dense features, rows] The state's values, by feature."""
     unit: Array
     """Each row's unit, numbered from 0 in the order of the rows."""
     follows: Array
@@ -41,15 +45,6 @@ class Sample:
 
     def __len__(self) -> int:
         return len(self.unit)
-
-    @cached_property
-    def state(self) -> Array:
-        """[dense features, rows] The state's values, by feature."""
-        by_row = self.matrix("state")
-        by_feature = np.empty(by_row.shape[::-1], by_row.dtype)
-        for start in range(0, len(self), 512):  # In blocks that fit the cache, which is several times faster.
-            by_feature[:, start : start + 512] = by_row[start : start + 512].T
-        return by_feature
 
     def has(self, column: str) -> bool:
         return column in self.table.column_names
@@ -59,14 +54,10 @@ class Sample:
 
     def lists(self, column: str) -> tuple[Array, Array]:
         """The entries of a column of lists, end to end, and the length of each list."""
-        lists = self.table[column]
-        return np.asarray(pc.list_flatten(lists)), np.asarray(pc.list_value_length(lists))
+        return _lists(self.table, column)
 
     def matrix(self, column: str) -> Array:
-        entries, lengths = self.lists(column)
-        if (lengths != lengths[0]).any():
-            raise DataError(f'the dataset is damaged: the rows of "{column}" differ in length')
-        return entries.reshape(len(self), lengths[0])
+        return _matrix(self.table, column)
 
 
 def read_sample(layout: Layout, files: Sequence[Location]) -> Sample | None:
@@ -81,12 +72,16 @@ def read_sample(layout: Layout, files: Sequence[Location]) -> Sample | None:
         MOST_ROWS // 3 if {"allowed", "candidates", "action_probabilities"} & set(columns) else MOST_ROWS
     )
     share = min(1, most_rows / rows, MOST_VALUES / max(1, sum(_values(each, columns) for each in footers)))
-    tables = []
-    for file, footer in zip(files, footers, strict=True):
-        if wanted := math.ceil(share * footer.num_rows):
-            tables.append(read_parquet(file, partial(_head, footer, columns, wanted)))
-            if absent := [name for name in columns if name not in tables[-1].column_names]:
-                raise DataError(f"{file} is damaged: it has no column {listing(absent)}")
+
+    def head(file: Location, footer: pq.FileMetaData) -> pa.Table:
+        table = read_parquet(file, partial(_head, footer, columns, math.ceil(share * footer.num_rows)))
+        if absent := [name for name in columns if name not in table.column_names]:
+            raise DataError(f"{file} is damaged: it has no column {listing(absent)}")
+        return table
+
+    filled = [(file, footer) for file, footer in zip(files, footers, strict=True) if footer.num_rows]
+    with ThreadPoolExecutor(_READERS) as threads:
+        tables = list(threads.map(lambda each: head(*each), filled))
     return _in_order(layout, pa.concat_tables(tables, promote_options="permissive"))
 
 
@@ -108,7 +103,24 @@ def _in_order(layout: Layout, table: pa.Table) -> Sample:
     step = np.asarray(table["sequence_number_ordinal"])
     order = np.lexsort((step, episode, unit))
     follows = (np.diff(episode[order], prepend=-1) == 0) & (np.diff(step[order], prepend=0) == 1)
-    return Sample(layout, table.drop_columns(["unit", "mdp_id"]).take(order), unit[order], follows)
+    by_row = _matrix(table, "state")
+    state = np.empty(by_row.shape[::-1], by_row.dtype)
+    for start in range(0, len(order), 512):  # In blocks that fit the cache, which is several times faster.
+        state[:, start : start + 512] = by_row.take(order[start : start + 512], axis=0).T
+    return Sample(
+        layout, table.drop_columns(["unit", "mdp_id", "state"]).take(order), state, unit[order], follows
+    )
+
+
+def _lists(table: pa.Table, column: str) -> tuple[Array, Array]:
+    return np.asarray(pc.list_flatten(table[column])), np.asarray(pc.list_value_length(table[column]))
+
+
+def _matrix(table: pa.Table, column: str) -> Array:
+    entries, lengths = _lists(table, column)
+    if (lengths != lengths[0]).any():
+        raise DataError(f'the dataset is damaged: the rows of "{column}" differ in length')
+    return entries.reshape(len(table), lengths[0])
 
 
 def _codes(names: pa.ChunkedArray) -> Array:

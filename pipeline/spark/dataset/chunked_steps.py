@@ -13,18 +13,19 @@ from pyspark.sql import functions as F
 
 from timeloom.pipeline.config.etl import PrepareSettings
 from timeloom.pipeline.spark import kernels
+from timeloom.pipeline.spark.actions.slates import OPTIONAL
 from timeloom.pipeline.spark.audit.counts import DayCounts, Totals, combined
 from timeloom.pipeline.spark.columns import (
     COPIES,
     DAY,
-    DRAW,
     EPISODE,
-    FILE,
     FINGERPRINT,
+    KEYS,
     ORDER,
     SPLIT,
     THINNED,
     UNIT,
+    UNMET,
     WARNINGS,
 )
 from timeloom.pipeline.spark.dataset.split import split_by_hash
@@ -32,17 +33,16 @@ from timeloom.pipeline.spark.episodes import filters, linking
 from timeloom.pipeline.spark.episodes.conform import columns_of
 from timeloom.pipeline.spark.episodes.log_end import latest_end
 from timeloom.pipeline.spark.episodes.sql_rows import ADDED, with_reward_metric
-from timeloom.pipeline.spark.expressions import constants, named, uniform
+from timeloom.pipeline.spark.expressions import constants, named
 from timeloom.pipeline.spark.internals import from_arrow_schema, pickle_by_value, to_arrow_schema
 from timeloom.pipeline.spark.kernels.arrays import Batches, conformed, is_true
-from timeloom.pipeline.spark.kernels.chunks import PIECES, Chunk, Chunker
-from timeloom.pipeline.spark.kernels.counts import count_chunks, has_warnings
-from timeloom.pipeline.spark.kernels.episode_times import EPISODE_TIMES, EpisodeTimes
+from timeloom.pipeline.spark.kernels.chunks import PIECES, Chunk, Chunker, Kernel
+from timeloom.pipeline.spark.kernels.counts import Counter, has_warnings
+from timeloom.pipeline.spark.kernels.episode_times import EpisodeTimes
+from timeloom.pipeline.spark.kernels.moments import Moments
+from timeloom.pipeline.spark.kernels.packing import Packer, Summary
 from timeloom.pipeline.spark.kernels.states import PACKED
 from timeloom.pipeline.spark.steps import CheckedRows, Steps
-
-Kernel = Callable[[Iterable[Chunk]], Batches]
-"""A function of all the chunks of a partition, in order."""
 
 _CHUNK_BYTES = 16 * 2**20
 _ROWS_FOR_KEYS = 20
@@ -58,8 +58,21 @@ pickle_by_value(linking)
 class Chunks:
     """A table as chunks of linked rows."""
 
-    pieces: DataFrame
+    packed: DataFrame
+    """What a `Packer` made of the rows."""
     chunker: Chunker
+    summaries: tuple[Summary, ...]
+    """Those in `packed` that hold for the chunks as `chunker` links them."""
+
+    @property
+    def pieces(self) -> DataFrame:
+        return self.packed.select(*PIECES.names)
+
+    def summary(self, summary: Summary) -> DataFrame:
+        """Its rows. Only one that was not made in packing takes a pass over the chunks."""
+        if summary not in self.summaries:
+            return self.map(summary, summary.schema)
+        return self.packed.where(F.isnotnull(summary.schema.names[0])).select(*summary.schema.names)
 
     def kernel(self, kernel: Kernel) -> Callable[[Batches], Iterator[pa.RecordBatch]]:
         """`kernel` as a function of `pieces`."""
@@ -93,7 +106,7 @@ class ChunkedSteps(Steps):
 
     @property
     def stored(self) -> DataFrame:
-        return self.chunks.pieces
+        return self.chunks.packed
 
     def flagged(self) -> DataFrame:
         return with_reward_metric(self.chunks.unpacked(self.schema, only_flagged=True))
@@ -103,14 +116,17 @@ class ChunkedSteps(Steps):
 
     def with_ends(self) -> "ChunkedSteps":
         """The steps once the times of all episodes have shown which of them the log cut off."""
-        if self.end_rule != "time" or not surveys_chunks(self.settings):
+        if not _awaits_survey(self, self.settings):
             return self
 
         def episodes_by(column: str) -> DataFrame:
-            return self.chunks.map(EpisodeTimes(column, self.settings.has_dates), EPISODE_TIMES)
+            return self.chunks.summary(EpisodeTimes(column, self.settings.has_dates))
 
         end, notes = latest_end(episodes_by, "ds" in self.source.frame.columns, self.settings)
-        chunks = replace(self.chunks, chunker=replace(self.chunks.chunker, latest_end=end))
+        chunks = self.chunks
+        if end:  # That changes the counts, and in a timeline the next actions that are kept.
+            valid = () if self.source.is_timeline else (_moments(self, self.settings),)
+            chunks = Chunks(chunks.packed, replace(chunks.chunker, latest_end=end), valid)
         frame, at = with_reward_metric(chunks.unpacked(self.schema)), len(self.source.notes)
         return replace(self, frame=frame, chunks=chunks, notes=(*self.notes[:at], *notes, *self.notes[at:]))
 
@@ -119,22 +135,18 @@ class ChunkedSteps(Steps):
 
         The totals of the training part include all rows not kept.
         """
-        count = partial(
-            count_chunks, eval_from_ds=self.settings.eval_from_ds, has_days=self.settings.has_dates
-        )
-
-        def as_text(chunks: Iterable[Chunk]) -> Iterator[pa.RecordBatch]:
-            yield pa.record_batch([[json.dumps(each, default=str) for each in count(chunks)]], schema=TEXT)
-
         parts: dict[int, list[Totals]] = {}
         days: dict[str, DayCounts] = {}
-        for (text,) in self.chunks.map(as_text, TEXT).collect():
-            key, counts = json.loads(text)
+        found = self.chunks.summary(_counter(self.settings)).collect()
+        for key, counts in (each for (text,) in found for each in json.loads(text)):
             if isinstance(key, str):
                 days[key] = days.get(key, DayCounts()) + DayCounts(**counts)
             else:
                 parts.setdefault(key, []).append(Totals(**counts))
         return {part: combined(parts[part]) for part in sorted(parts)}, days
+
+    def moments(self) -> DataFrame:
+        return self.chunks.summary(_moments(self, self.settings))
 
 
 def surveys_chunks(settings: PrepareSettings) -> bool:
@@ -143,25 +155,29 @@ def surveys_chunks(settings: PrepareSettings) -> bool:
 
 
 def link_in_chunks(checked: CheckedRows, settings: PrepareSettings) -> ChunkedSteps:
-    rows, chunker = for_python(checked, settings, _usual_keys(checked))
-    keys = [rows.columns[chunker.sent.index(name)] for name in ("mdp_id", "sequence_number", FINGERPRINT)]
+    rows, packer = for_python(checked, settings, _usual_keys(checked))
+    chunker = packer.chunker
+    keys = [rows.columns[chunker.sent.index(name)] for name in (*KEYS, FINGERPRINT)]
     # Spark sorts by the first 8 bytes of the first key where it can, and ids often share theirs.
     ordered = rows.repartition(keys[0]).sortWithinPartitions(F.xxhash64(keys[0]), *keys)
-    pieces = ordered.mapInArrow(
-        lambda batches: chunker.pack(map(chunker.received, batches)), from_arrow_schema(PIECES)
-    )
-    return steps_of(checked, Chunks(pieces, chunker))
+    packed = ordered.mapInArrow(lambda rows: packer(chunker.received(rows)), from_arrow_schema(packer.schema))
+    return steps_of(checked, Chunks(packed, chunker, packer.summaries))
 
 
 def for_python(
     checked: CheckedRows, settings: PrepareSettings, usual_ids: list[int]
-) -> tuple[DataFrame, Chunker]:
-    """The rows in the form that crosses to Python fastest, and the chunker that receives them."""
+) -> tuple[DataFrame, Packer]:
+    """The rows in the form that crosses to Python fastest, and what makes chunks of them."""
     given = checked.source.frame.columns
     rows = checked.frame.withColumns(_placement(settings))
     fixed = {column.name: column.type for column in columns_of(checked.source)}
     types = {field.name: fixed.get(field.name, field.type) for field in to_arrow_schema(rows.schema)}
-    absent = set(fixed) - {*given, *_FILLED_IN} | ({DAY} if "ds" not in given else set())
+    needless = {
+        DAY: "ds" not in given,
+        UNIT: settings.split_by == "mdp_id" and "split_unit" not in given,
+        UNMET: not settings.row_checks,
+    }
+    absent = set(fixed) - {*given, *_FILLED_IN} | {name for name in needless if needless[name]}
     sent = {name: named(name) for name in types if name not in absent}
     packed = pa.struct({"values": pa.list_(pa.float64()), "map": fixed["state_features"]})
     sent |= {name: _packed(F.col(name), usual_ids) for name in PACKED if name in sent}
@@ -170,11 +186,10 @@ def for_python(
         list(sent),
         replace(checked.rules, of_episode=(UNIT, SPLIT)),
         usual_ids,
-        lookahead=2 + (checked.multi_steps or 0),
-        chunk_bytes=_CHUNK_BYTES,
     )
+    packer = Packer(chunker, _summaries(checked, settings), 2 + (checked.multi_steps or 0), _CHUNK_BYTES)
     # Spark 3.5 cannot pass Python a column with a dot in its name.
-    return rows.select(*(value.alias(f"column_{at}") for at, value in enumerate(sent.values()))), chunker
+    return rows.select(*(value.alias(f"column_{at}") for at, value in enumerate(sent.values()))), packer
 
 
 def steps_of(checked: CheckedRows, chunks: Chunks) -> ChunkedSteps:
@@ -185,16 +200,35 @@ def steps_of(checked: CheckedRows, chunks: Chunks) -> ChunkedSteps:
     return ChunkedSteps(**vars(replace(checked, frame=frame)), chunks=chunks, schema=schema)
 
 
+def _awaits_survey(checked: CheckedRows, settings: PrepareSettings) -> bool:
+    return checked.end_rule == "time" and surveys_chunks(settings)
+
+
+def _summaries(checked: CheckedRows, settings: PrepareSettings) -> tuple[Summary, ...]:
+    """What to make of each chunk in packing, as if the log's end cut off no episode."""
+    moments, counter = _moments(checked, settings), _counter(settings)
+    if not _awaits_survey(checked, settings):
+        return moments, counter
+    times = EpisodeTimes(
+        "ds" if "ds" in checked.source.frame.columns else "sequence_number", settings.has_dates
+    )
+    return (moments, times) if settings.has_dates else (moments, times, counter)  # A date range mostly does.
+
+
+def _moments(checked: CheckedRows, settings: PrepareSettings) -> Moments:
+    return Moments(checked.source.action_kind, settings.eval_from_ds, bool(checked.multi_steps), OPTIONAL)
+
+
+def _counter(settings: PrepareSettings) -> Counter:
+    return Counter(settings.eval_from_ds, settings.has_dates)
+
+
 def _placement(settings: PrepareSettings) -> dict[str, Column]:
     """Where each row goes, and whether it is sampled. It depends on the row and the seed alone."""
-    keys = (F.lit(settings.seed), "mdp_id", "sequence_number")
-    order = F.xxhash64(F.lit("shuffle"), *keys)
     for_updates = {EPISODE: F.hash("mdp_id"), THINNED: F.lit(False)} if settings.has_dates else {}
     return for_updates | {
         SPLIT: F.when(F.isnotnull(UNIT), split_by_hash(settings)),
-        ORDER: order,
-        FILE: F.hash(order),
-        DRAW: uniform(F.lit("features"), *keys),
+        ORDER: F.xxhash64(F.lit("shuffle"), F.lit(settings.seed), *KEYS),
         DAY: F.expr("try_cast(ds AS date)"),
     }
 

@@ -7,9 +7,7 @@ from pyspark.sql import Window
 from pyspark.sql import functions as F
 
 from timeloom.pipeline.errors import DataError
-from timeloom.pipeline.spark.actions.slates import OPTIONAL
 from timeloom.pipeline.spark.dataset.chunked_steps import ChunkedSteps
-from timeloom.pipeline.spark.kernels.moments import MOMENTS, Moments
 
 MOST = 100_000
 """The most features, actions or metrics that a dataset may have, since it is dense in each.
@@ -36,14 +34,11 @@ Statistics = dict[str, dict[str, Summary]]
 
 
 def collect_statistics(steps: ChunkedSteps, lowest_reward: float) -> Statistics:
-    kernel = Moments(
-        steps.source.action_kind,
-        steps.settings.eval_from_ds,
-        bool(steps.multi_steps),
-        OPTIONAL,
-        lowest_reward,
-    )
-    by_key = steps.chunks.map(kernel, MOMENTS).groupBy("column", "key")
+    is_reward = (F.col("column") == "rows") & (F.col("key") == "reward") & (F.col("count") > 0)
+    shift = F.when(is_reward, F.col("low") - lowest_reward).otherwise(0.0)
+    shifted = F.col("total") + shift * F.col("count")
+    from_lowest = {"total": shifted, "squares": F.col("squares") + shift * (F.col("total") + shifted)}
+    by_key = steps.moments().withColumns(from_lowest).groupBy("column", "key")
     count = F.sum("count").alias("count")
     sums = by_key.agg(count, F.min("low"), F.max("high"), F.sum("total"), F.sum("squares"))
     place = F.row_number().over(Window.partitionBy("column").orderBy(F.desc("count"), "key"))

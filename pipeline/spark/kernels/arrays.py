@@ -14,6 +14,9 @@ Batches = Iterable[pa.RecordBatch]
 Bools = NDArray[np.bool_]
 Ints = NDArray[np.integer[Any]]
 
+_FEWEST_AT_ONCE = 8
+_PIECE_BYTES = 4 * 2**10
+
 
 def lengths(collections: pa.Array) -> Ints:
     """The number of entries in each list or map, and 0 for a null."""
@@ -50,8 +53,9 @@ def compact(lists: pa.ListArray) -> pa.ListArray:
 
 
 def is_true(conditions: pa.Array) -> Bools:
-    truths: Bools = conditions.fill_null(False).to_numpy(zero_copy_only=False)
-    return truths
+    known = conditions.fill_null(False) if conditions.null_count else conditions
+    bits = np.frombuffer(known.buffers()[1] or b"", np.uint8)  # Arrow would unpack them one by one.
+    return np.unpackbits(bits, count=known.offset + len(known), bitorder="little")[known.offset :].view(bool)
 
 
 def is_valid(values: pa.Array) -> Bools:
@@ -62,7 +66,32 @@ def take(values: pa.Array, rows: Ints) -> pa.Array:
     """The values at these positions, and null for a negative one."""
     if values.null_count == len(values):
         return pa.nulls(len(rows), values.type)
-    return values.take(pa.array(rows, mask=rows < 0))
+    if pa.types.is_struct(values.type):
+        is_null = pa.array(~is_valid(values)[rows] | (rows < 0))
+        members = [take(member, rows) for member in values.flatten()]
+        return pa.StructArray.from_arrays(members, fields=list(values.type), mask=is_null)
+    if (matrix := _as_matrix(values)) is not None:  # Arrow would take the numbers one by one.
+        is_filled = lengths(values) > 0
+        has_row = is_filled[rows] & (rows >= 0)
+        numbers = matrix.take((np.cumsum(is_filled) - 1)[rows[has_row]], axis=0)
+        is_null = pa.array(~is_valid(values)[rows] | (rows < 0))
+        offsets = offsets_of(has_row * matrix.shape[1])
+        return pa.ListArray.from_arrays(offsets, numbers.ravel(), values.type, mask=is_null)
+    return values.take(pa.array(rows, mask=is_null) if (is_null := rows < 0).any() else rows)
+
+
+def take_rows(batch: pa.RecordBatch, rows: Ints) -> pa.RecordBatch:
+    return pa.record_batch([take(column, rows) for column in batch.columns], schema=batch.schema)
+
+
+def _as_matrix(values: pa.Array) -> NDArray[Any] | None:
+    """The lists that are not empty, if they hold equally many numbers, and enough to be worth it."""
+    if not (pa.types.is_list(values.type) and pa.types.is_floating(values.type.value_type)):
+        return None
+    sizes, numbers = lengths(values), entries_of(values)
+    count, width = np.count_nonzero(sizes), int(sizes.max())
+    is_regular = width >= _FEWEST_AT_ONCE and len(numbers) == count * width and not numbers.null_count
+    return numbers.to_numpy().reshape(count, width) if is_regular else None
 
 
 def choose(conditions: Sequence[Bools], options: Sequence[pa.Array]) -> pa.Array:
@@ -79,6 +108,8 @@ def choose(conditions: Sequence[Bools], options: Sequence[pa.Array]) -> pa.Array
         is_open &= ~condition
     if not used:
         return pa.nulls(size, options[0].type)
+    if len(used) == 1 and not (is_valid(used[0]) & (rows < 0)).any():
+        return used[0]
     return take(pa.concat_arrays(used) if len(used) > 1 else used[0], rows)
 
 
@@ -88,6 +119,14 @@ def starts_of_runs(values: pa.Array) -> Bools:
     differ = pc.not_equal(values[1:], values[:-1])
     starts[1:] = is_true(pc.coalesce(differ, pc.xor(values[1:].is_null(), values[:-1].is_null())))
     return starts
+
+
+def groups(keys: pa.Array) -> tuple[list[Any], list[Ints]]:
+    """The different keys, and the ascending positions of each."""
+    coded = keys.dictionary_encode()
+    codes = coded.indices.to_numpy().astype(np.min_scalar_type(len(coded.dictionary)))  # For a radix sort.
+    places = np.split(np.argsort(codes, kind="stable"), np.bincount(codes).cumsum())
+    return coded.dictionary.to_pylist(), places[:-1]
 
 
 def mixed(numbers: NDArray[np.uint64]) -> NDArray[np.uint64]:
@@ -125,6 +164,17 @@ def gathered(batches: Batches, size: int) -> Iterator[list[pa.RecordBatch]]:
             waiting, total = [], 0
     if waiting:
         yield waiting
+
+
+def in_pieces(content: pa.Buffer) -> pa.BinaryArray:
+    """Bytes as small values. Spark sizes its batches by rows, and is slow to fill large ones."""
+    cuts = np.array([*range(0, len(content), _PIECE_BYTES), len(content)], np.int32)
+    return pa.Array.from_buffers(pa.binary(), len(cuts) - 1, [None, pa.py_buffer(cuts), content])
+
+
+def joined(pieces: Sequence[pa.BinaryArray]) -> pa.Buffer:
+    """The bytes of all values, copied to an address that is aligned, as Arrow's numbers must be."""
+    return pa.concat_arrays(pieces).buffers()[2]
 
 
 def conformed(columns: Iterable[pa.Array], schema: pa.Schema) -> pa.RecordBatch:

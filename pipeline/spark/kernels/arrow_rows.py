@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,9 +19,13 @@ class Lazy:
     """A column that is computed at its first use: a pass that only counts copies no state."""
 
     def __init__(self, compute: Callable[..., Any], *inputs: Any) -> None:
-        self.get = cache(
-            lambda: compute(*(each.get() if isinstance(each, Lazy) else each for each in inputs))
-        )
+        self._compute, self._inputs, self._value = compute, inputs, None
+
+    def get(self) -> Any:
+        if self._value is None:
+            inputs = (each.get() if isinstance(each, Lazy) else each for each in self._inputs)
+            self._value = self._compute(*inputs)
+        return self._value
 
     def __and__(self, other: Any) -> Lazy:
         return Lazy(pc.and_kleene, self, other)
@@ -76,6 +80,7 @@ class ArrowRows:
         self.episode: Ints = np.cumsum(self._is_start) - 1
         """The number of each row's episode."""
         self._start = np.flatnonzero(self._is_start)[self.episode]
+        self._shifts: dict[int, Lazy] = {}
         self.witnesses: list[Lazy] = []
         """For each call of `first`, the row from which each row takes the value, or -1."""
 
@@ -96,7 +101,7 @@ class ArrowRows:
         return Lazy(take, pa.array(["" if kind == pa.string() else []], kind), np.zeros(self.size, np.int32))
 
     def shifted(self, name: str, by: int) -> Lazy:
-        return Lazy(take, self.col(name), Lazy(_shifted_rows, self.episode, by))
+        return Lazy(take, self.col(name), self._shifts.setdefault(by, Lazy(_shifted_rows, self.episode, by)))
 
     def first(self, value: Lazy) -> Lazy:
         self.witnesses.append(Lazy(_first_rows, value, self._start))
@@ -147,6 +152,10 @@ def _shifted_rows(episode: Ints, by: int) -> Ints:
 
 
 def _first_rows(values: pa.Array, start: Ints) -> Ints:
+    if not values.null_count:
+        return start
+    if values.null_count == len(values):
+        return np.full(len(start), -1)
     rows = np.arange(len(start))
     next_valid = np.minimum.accumulate(np.where(is_valid(values), rows, len(rows))[::-1])[::-1]
     return np.where(next_valid[start] <= rows, next_valid[start], -1)
@@ -161,6 +170,9 @@ def _case(*parts: Any) -> pa.Array:
     conditions, options = parts[::2], parts[1::2]
     if isinstance(options[0], pa.Array) and pa.types.is_nested(options[0].type):
         return arrays.choose([*map(is_true, conditions)], options)
+    first = next((at for at, condition in enumerate(conditions) if condition.true_count), 0)
+    if conditions[first].true_count == (size := len(conditions[0])):  # Often one branch decides all rows.
+        return options[first] if isinstance(options[first], pa.Array) else pa.repeat(options[first], size)
     chosen = None
     for condition, option in zip(conditions[::-1], options[::-1], strict=True):
         chosen = pc.if_else(condition.fill_null(False), option, chosen)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterable, Iterator
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, ClassVar
 from zlib import crc32
 
 import numpy as np
@@ -21,7 +23,7 @@ from timeloom.pipeline.spark.columns import (
     UNIT,
     WARNINGS,
 )
-from timeloom.pipeline.spark.kernels.arrays import Ints, is_true, mixed, starts_of_runs
+from timeloom.pipeline.spark.kernels.arrays import Ints, groups, is_true, mixed, starts_of_runs
 from timeloom.pipeline.spark.kernels.chunks import Chunk
 from timeloom.pipeline.spark.kernels.dataset_rows import EVAL, TRAIN, splits
 
@@ -29,46 +31,45 @@ Counts = dict[str, Any]
 """Some fields of `Totals`, or those of `DayCounts`."""
 
 
-def count_chunks(
-    chunks: Iterable[Chunk], eval_from_ds: str | None, has_days: bool
-) -> Iterator[tuple[int | str, Counts]]:
-    """Partial counts, each with its part; and if `has_days`, those of the kept rows again, with their day.
+@dataclass(frozen=True)
+class Counter:
+    """As JSON, partial counts with their part; and if `has_days`, those of the kept rows with their day.
 
     Rows that are not kept are counted with the training part.
     """
-    open_id, open_rows = None, 0
-    for chunk in chunks:
-        in_range = chunk.own(is_true(chunk.rows[IN_RANGE]))
-        lost = {
-            f"{name}_rows": len(chunk.own(chunk.has_status(name))) for name in ("quarantined", "filtered")
-        }
-        copies = int(chunk.at(COPIES, in_range).to_numpy().sum())
-        yield (
-            TRAIN,
-            lost | {"duplicate_rows": copies - len(in_range), "bytes_read": chunk.unlinked.nbytes},
-        )
-        if not len(kept := chunk.kept()):
-            continue
-        ids, parts = chunk.at("mdp_id", kept), splits(chunk, kept, eval_from_ds)
-        is_first = starts_of_runs(ids)
-        so_far = np.arange(len(kept)) - np.flatnonzero(is_first)[np.cumsum(is_first) - 1] + 1
-        if ids[0] == open_id:
-            so_far[np.cumsum(is_first) == 1] += open_rows
-        open_id, open_rows = ids[-1], so_far[-1]
-        identities = _identities(chunk, kept)
-        if has_days:
+
+    schema: ClassVar[pa.Schema] = pa.schema({"counts": pa.string()})
+    eval_from_ds: str | None
+    has_days: bool
+
+    def __call__(self, chunks: Iterable[Chunk]) -> Iterator[pa.RecordBatch]:
+        open_id, open_rows = None, 0
+        for chunk in chunks:
+            found: list[tuple[int | str, Counts]] = [(TRAIN, _count_others(chunk))]
+            if len(kept := chunk.kept()):
+                ids = chunk.at("mdp_id", kept)
+                is_first = starts_of_runs(ids)
+                episode = np.cumsum(is_first) - 1
+                so_far = np.arange(len(kept)) - np.flatnonzero(is_first)[episode] + 1
+                if ids[0] == open_id:
+                    so_far[episode == 0] += open_rows
+                open_id, open_rows = ids[-1], so_far[-1]
+                found += self._of_kept(chunk, kept, so_far)
+            yield pa.record_batch([[json.dumps(found, default=str)]], schema=self.schema)
+
+    def _of_kept(self, chunk: Chunk, kept: Ints, so_far: Ints) -> Iterator[tuple[int | str, Counts]]:
+        """`so_far` numbers each episode's kept rows from 1."""
+        parts, identities = splits(chunk, kept, self.eval_from_ds), _identities(chunk, kept)
+        if self.has_days:
             yield from _count_days(chunk, kept, parts, identities)
-        for part in np.unique(parts).tolist():
-            is_part = parts == part
-            yield (
-                part,
-                _count_kept(chunk, kept[is_part])
-                | {
-                    "episodes": int((so_far[is_part] == 1).sum()),
-                    "longest_episode": int(so_far[is_part].max()),
-                    "digest": digest_of(identities[is_part]),
-                },
-            )
+        for part in np.flatnonzero(np.bincount(parts)).tolist():
+            own = np.flatnonzero(parts == part)
+            of_episodes = {
+                "episodes": int((so_far[own] == 1).sum()),
+                "longest_episode": int(so_far[own].max()),
+                "digest": digest_of(identities[own]),
+            }
+            yield part, _count_kept(chunk, kept[own]) | of_episodes
 
 
 def has_warnings(warnings: pa.Array) -> pa.Array:
@@ -78,10 +79,7 @@ def has_warnings(warnings: pa.Array) -> pa.Array:
 
 def by_day(chunk: Chunk, rows: Ints) -> Iterator[tuple[str, Ints]]:
     """Each day of these rows, and the positions among them of its own."""
-    coded = chunk.at("ds", rows).dictionary_encode()
-    days = coded.indices.to_numpy().astype(np.min_scalar_type(len(coded.dictionary)))
-    places = np.split(np.argsort(days, kind="stable"), np.bincount(days).cumsum()[:-1])
-    return zip(coded.dictionary.to_pylist(), places, strict=False)
+    return zip(*groups(chunk.at("ds", rows)), strict=True)
 
 
 def digest_of(hashes: Any) -> int:
@@ -109,6 +107,13 @@ def _count_days(chunk: Chunk, kept: Ints, parts: Ints, identities: Any) -> Itera
             "thinned": digest_of(own[places][is_thinned[places]]),
         }
         yield day, counts
+
+
+def _count_others(chunk: Chunk) -> Counts:
+    in_range = chunk.own(is_true(chunk.rows[IN_RANGE]))
+    lost = {f"{name}_rows": len(chunk.own(chunk.has_status(name))) for name in ("quarantined", "filtered")}
+    copies = int(chunk.at(COPIES, in_range).to_numpy().sum())
+    return lost | {"duplicate_rows": copies - len(in_range), "bytes_read": chunk.unlinked.nbytes}
 
 
 def _count_kept(chunk: Chunk, rows: Ints) -> Counts:

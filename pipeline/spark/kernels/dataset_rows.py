@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from timeloom.pipeline.spark.columns import FILE, FIRST_DS, HAS_NEXT, NEXT_THINNED, SPLIT, THINNED, UNIT
-from timeloom.pipeline.spark.kernels.arrays import Ints, is_true, ragged, take
+from timeloom.pipeline.spark.kernels.arrays import Ints, choose, is_true, ragged, take
 from timeloom.pipeline.spark.kernels.chunks import Chunk
 from timeloom.pipeline.spark.kernels.filing import Filing
 from timeloom.pipeline.spark.kernels.step_inputs import Lookup, as_lists_of, can_bootstrap, choices, clicks
@@ -85,8 +85,8 @@ class DatasetRows:
         return {prefix + name: value for name, value in values.items()}
 
     def _next_step(self, chunk: Chunk, rows: Ints, prefix: str) -> dict[str, pa.Array]:
-        has_next = is_true(take(chunk.rows[HAS_NEXT], rows))
-        column = cache(lambda name: take(chunk.rows[name], np.where(has_next, rows, -1)))
+        has_next = is_true(chunk.at(HAS_NEXT, rows))
+        column = cache(lambda name: choose([has_next], [chunk.at(name, rows)]))
         values = self._step(column, "next_", f"{prefix}next_")
         return values | {f"{prefix}has_next": pa.array(has_next & can_bootstrap(self.kind, column))}
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -15,37 +15,34 @@ from timeloom.pipeline.spark.columns import COPIES, HUGE
 from timeloom.pipeline.spark.kernels.arrays import is_true, is_valid, starts_of_runs
 from timeloom.pipeline.spark.kernels.chunks import Chunk, times
 
-EPISODE_TIMES = pa.schema(
-    dict.fromkeys(("first", "last", "gap", "earlier_steps"), pa.int64())
-    | dict.fromkeys(("last_reward", "earlier_rewards"), pa.float64())
-)
-
 _Episodes = dict[str, NDArray[Any]]
 
 
 @dataclass(frozen=True)
 class EpisodeTimes:
+    schema: ClassVar[pa.Schema] = pa.schema(
+        dict.fromkeys(("first", "last", "gap", "earlier_steps"), pa.int64())
+        | dict.fromkeys(("last_reward", "earlier_rewards"), pa.float64())
+    )
     column: str
     """What tells the time."""
     needs_day: bool
     """Whether rows without a `ds` are left out."""
 
     def __call__(self, chunks: Iterable[Chunk]) -> Iterator[pa.RecordBatch]:
-        open_id, opened = None, _Episodes()
+        open_id, opened = None, dict.fromkeys(self.schema.names, np.empty(0, np.int64))
         for chunk in chunks:
-            if not len(rows := self._usable(chunk.unlinked)):
-                continue
-            ids, episodes = rows["mdp_id"], self._episodes(rows)
-            if ids[0] == open_id:
-                _continue(episodes, opened)
-            elif opened:
-                yield pa.RecordBatch.from_pydict(opened, EPISODE_TIMES)
-            yield pa.RecordBatch.from_pydict(
-                {name: each[:-1] for name, each in episodes.items()}, EPISODE_TIMES
-            )
-            open_id, opened = ids[-1], {name: each[-1:] for name, each in episodes.items()}
-        if opened:
-            yield pa.RecordBatch.from_pydict(opened, EPISODE_TIMES)
+            episodes = opened
+            if len(rows := self._usable(chunk.unlinked)):
+                ids, episodes = rows["mdp_id"], self._episodes(rows)
+                if ids[0] == open_id:
+                    _continue(episodes, opened)
+                else:
+                    episodes = {name: np.append(opened[name], each) for name, each in episodes.items()}
+                open_id = ids[-1]
+            closed = {name: each if chunk.is_last else each[:-1] for name, each in episodes.items()}
+            opened = {name: each[-1:] for name, each in episodes.items()}
+            yield pa.RecordBatch.from_pydict(closed, self.schema)
 
     def _usable(self, rows: pa.RecordBatch) -> pa.RecordBatch:
         time = times(rows, self.column)

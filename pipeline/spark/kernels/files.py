@@ -5,10 +5,13 @@ Spark would move and encode the rows one value at a time, which takes several ti
 
 from __future__ import annotations
 
+import re
+import secrets
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
+from operator import itemgetter
 
 import numpy as np
 import pyarrow as pa
@@ -17,10 +20,25 @@ import pyarrow.parquet as pq
 
 from timeloom.pipeline.formats.checksums import verify_checksums, write_checksums
 from timeloom.pipeline.spark.columns import FILE, NEXT_THINNED, ORDER, SPLIT, THINNED
-from timeloom.pipeline.spark.kernels.arrays import Batches, Ints, choose, concatenate, gathered, is_true, take
+from timeloom.pipeline.spark.kernels.arrays import (
+    Batches,
+    Ints,
+    choose,
+    concatenate,
+    conformed,
+    gathered,
+    groups,
+    in_pieces,
+    is_true,
+    joined,
+    starts_of_runs,
+    take,
+    take_rows,
+)
 
-PARCELS = pa.schema({FILE: pa.int32(), "is_earlier": pa.bool_(), "rows": pa.binary()})
-"""Rows for a file; or the earlier Parquet file of that number, which has the states of thinned rows."""
+PARCELS = pa.schema({FILE: pa.int32(), "parcel": pa.int64(), "number": pa.int32(), "piece": pa.binary()})
+"""A parcel of rows for a file is its numbered pieces. A row without a parcel is a whole earlier Parquet
+file of that number, which has the states of thinned rows."""
 LINES = pa.schema({SPLIT: pa.int32(), FILE: pa.int32(), "number": pa.int32(), "line": pa.binary()})
 """A file is its lines in order, each followed by `LINE_END`."""
 LINE_END = "1"
@@ -28,16 +46,19 @@ LINE_END = "1"
 
 _BYTES_AT_ONCE = 16 * 2**20
 _LINE_BYTES = 2**16
+_LINES_AT_ONCE = 16
 _FROM_EARLIER = ("mdp_id", "sequence_number", "time_diff", "has_next", "state", "next_state")
 
 
 def parcels(batches: Batches) -> Iterator[pa.RecordBatch]:
     """The rows that go to one file, serialised together."""
     for batch in map(concatenate, gathered(batches, _BYTES_AT_ONCE)):
-        batch = batch.take(np.argsort(batch[FILE].to_numpy(), kind="stable"))
-        files, starts = np.unique(batch[FILE].to_numpy(), return_index=True)
-        rows = [batch[start:end].serialize().to_pybytes() for start, end in pairwise([*starts, len(batch)])]
-        yield pa.record_batch([files, [False] * len(files), rows], schema=PARCELS)
+        files, places = groups(batch[FILE])
+        batch, ends = take_rows(batch, np.concatenate(places)), np.cumsum([*map(len, places)])
+        for file, (start, end) in zip(files, pairwise([0, *ends]), strict=True):
+            pieces = in_pieces(batch[start:end].serialize())
+            label = (np.full(len(pieces), each) for each in (file, secrets.randbits(63)))
+            yield pa.record_batch([*label, np.arange(len(pieces)), pieces], schema=PARCELS)
 
 
 @dataclass(frozen=True)
@@ -50,34 +71,47 @@ class Encoder:
     group_bytes: int
 
     def __call__(self, batches: Batches) -> Iterator[pa.RecordBatch]:
-        received, earlier = defaultdict(list), defaultdict(list)
-        for batch in batches:
-            # Copies, since Arrow's numbers must start at an aligned address.
-            for file, is_earlier, parcel in zip(*batch.to_pydict().values(), strict=True):
-                if is_earlier:
-                    earlier[file].append(pq.ParquetFile(pa.BufferReader(parcel), **verify_checksums()))
-                else:
-                    received[file].append(pa.ipc.read_record_batch(parcel, self.schema))
+        received, earlier = _opened(batches)
         for file in list(received):
-            rows = concatenate(received.pop(file))
+            rows = concatenate([pa.ipc.read_record_batch(each, self.schema) for each in received.pop(file)])
             if THINNED in self.schema.names:
                 rows = _with_states(rows, earlier.pop(file, []))
             order = np.argsort(rows[ORDER].to_numpy())
             splits = rows[SPLIT].to_numpy()[order]
             rows = rows.select([name for name in self.schema.names if not name.startswith("__")])
-            for split in np.unique(splits).tolist():
+            for split in np.flatnonzero(np.bincount(splits)).tolist():
                 lines = _lines(self._encoded(rows, order[splits == split]))
                 places = ([split] * len(lines), [file] * len(lines), range(len(lines)))
-                yield pa.record_batch([*places, lines], schema=LINES)
+                yield from pa.table([*places, lines], schema=LINES).to_batches(_LINES_AT_ONCE)
 
-    def _encoded(self, rows: pa.RecordBatch, chosen: Ints) -> bytes:
+    def _encoded(self, rows: pa.RecordBatch, chosen: Ints) -> pa.Buffer:
         size = max(1, min(self.group_rows, self.group_bytes * len(rows) // rows.nbytes))
         plain = {"use_dictionary": False, "write_statistics": ["ds"], "store_schema": False}
         sink = pa.BufferOutputStream()
         with pq.ParquetWriter(sink, rows.schema, **write_checksums(), **plain) as writer:
             for start in range(0, len(chosen), size):
-                writer.write_batch(rows.take(chosen[start : start + size]), size)
-        return bytes(sink.getvalue())
+                writer.write_batch(take_rows(rows, chosen[start : start + size]), size)
+        return sink.getvalue()
+
+
+def _opened(batches: Batches) -> tuple[dict[int, list[pa.Buffer]], dict[int, list[pq.ParquetFile]]]:
+    """By their numbers, the parcels of some files, and the earlier files."""
+    runs, received, earlier = defaultdict(list), defaultdict(list), defaultdict(list)
+    for batch in batches:
+        files, parcels, numbers, pieces = conformed(batch.columns, PARCELS).columns
+        goes_on = ~starts_of_runs(parcels) & (np.diff(numbers.to_numpy(), prepend=0) == 1)
+        for start, end in pairwise([*np.flatnonzero(~goes_on).tolist(), len(batch)]):
+            runs[files[start].as_py(), parcels[start].as_py()].append(
+                (numbers[start].as_py(), pieces[start:end])
+            )
+    while runs:
+        (file, parcel), own = runs.popitem()
+        if parcel is None:
+            contents = (pa.BufferReader(joined([whole])) for _, whole in own)
+            earlier[file] = [pq.ParquetFile(content, **verify_checksums()) for content in contents]
+        else:
+            received[file].append(joined([run for _, run in sorted(own, key=itemgetter(0))]))
+    return received, earlier
 
 
 def _with_states(rows: pa.RecordBatch, files: list[pq.ParquetFile]) -> pa.RecordBatch:
@@ -101,10 +135,9 @@ def _with_states(rows: pa.RecordBatch, files: list[pq.ParquetFile]) -> pa.Record
     return pa.record_batch(list(columns.values()), schema=rows.schema).filter(pa.array(is_whole))
 
 
-def _lines(file: bytes) -> list[bytes]:
-    lines, start = [], 0
-    while start < len(file):
-        end = file.index(LINE_END.encode(), min(start + _LINE_BYTES, len(file) - 1))
-        lines.append(file[start:end])
-        start = end + 1
+def _lines(file: pa.Buffer) -> list[memoryview]:
+    content, line_end, lines, start = memoryview(file), re.compile(LINE_END.encode()), [], 0
+    while found := start < len(file) and line_end.search(content, min(start + _LINE_BYTES, len(file) - 1)):
+        lines.append(content[start : found.start()])
+        start = found.end()
     return lines

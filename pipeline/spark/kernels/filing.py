@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import date
 
-from timeloom.pipeline.spark.columns import FILE
+from timeloom.pipeline.spark.columns import ORDER
 from timeloom.pipeline.spark.kernels.arrays import Ints
 from timeloom.pipeline.spark.kernels.chunks import Chunk, times
 
@@ -19,7 +19,7 @@ class Filing:
     days: int | None = None
 
     def files_of(self, chunk: Chunk, rows: Ints) -> Ints:
-        numbers: Ints = chunk.at(FILE, rows).to_numpy() % self.files
+        numbers: Ints = (chunk.at(ORDER, rows).to_numpy() & 0xFFFFFFFF) % self.files
         if self.days:
             periods = times(chunk.unlinked, "ds").take(rows - chunk.start).to_numpy() // self.days
             numbers = numbers + self.files * periods

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -16,6 +16,7 @@ from timeloom.pipeline.spark.columns import ACTION_SETS, ACTIONS, ERRORS, STATE_
 from timeloom.pipeline.spark.kernels.arrays import (
     Bools,
     Ints,
+    concatenate,
     conformed,
     entries_of,
     is_true,
@@ -30,25 +31,34 @@ from timeloom.pipeline.spark.kernels.step_inputs import Lookup, choices, clicks
 Floats = NDArray[np.float64]
 
 _NUMBERS = ("count", "low", "high", "total", "squares")
-MOMENTS = pa.schema({"column": pa.string(), "key": pa.string()} | dict.fromkeys(_NUMBERS, pa.float64()))
+_FEWEST_BY_ROW = 32
+"""NumPy is slow to add up shorter rows."""
 
 
 @dataclass(frozen=True)
 class Moments:
-    """Lists every key of the kept rows, however rare, with the sums of its values in the training part."""
+    """Lists every key of the kept rows, however rare, with the sums of its values in the training part.
 
+    Rewards are summed from their `low`, so that a large offset does not swallow their spread.
+    """
+
+    schema: ClassVar[pa.Schema] = pa.schema(
+        {"column": pa.string(), "key": pa.string()} | dict.fromkeys(_NUMBERS, pa.float64())
+    )
     kind: str
     eval_from_ds: str | None
     has_windows: bool
     slate_columns: tuple[str, ...]
     """Those whose presence in a row is counted."""
-    reward_origin: float
-    """Rewards are summed from here, so that a large offset does not swallow their spread."""
 
     def __call__(self, chunks: Iterable[Chunk]) -> Iterator[pa.RecordBatch]:
         for chunk in chunks:
-            for column, keys, numbers in self._of(chunk):
-                yield conformed([pa.repeat(column, len(keys)), keys, *map(pa.array, numbers)], MOMENTS)
+            yield concatenate(
+                [
+                    conformed([pa.repeat(column, len(keys)), keys, *map(pa.array, numbers)], self.schema)
+                    for column, keys, numbers in self._of(chunk)
+                ]
+            )
 
     def _of(self, chunk: Chunk) -> Iterator[tuple[str, pa.Array, list[Any]]]:
         kept = chunk.kept()
@@ -66,8 +76,8 @@ class Moments:
             vectors = choices(self.kind, column)["candidates"]
             per_row["vectors"] = np.where(in_train, lengths(vectors), np.nan)
             yield "action_features", *_by_key(entries_of(vectors), in_train[owners(vectors)])
-        origins = np.array([self.reward_origin * (name == "reward") for name in per_row])
-        yield "rows", pa.array(list(per_row)), _by_column(np.stack([*per_row.values()]).T, origins)
+        is_reward = np.array([name == "reward" for name in per_row])
+        yield "rows", pa.array(list(per_row)), _by_column(np.stack([*per_row.values()]).T, is_reward)
 
     def _per_row(self, chunk: Chunk, column: Lookup, in_train: Bools) -> dict[str, Floats]:
         """Numbers of each row, with NaN for none. Those that decide the layout are of all parts."""
@@ -135,13 +145,16 @@ def _distinct_names(lists: pa.ListArray) -> Floats:
     return np.where(lengths(lists) > 0, np.bincount(rows, minlength=len(lists)), np.nan)
 
 
-def _by_column(matrix: Floats, origins: Floats | float = 0.0) -> list[Floats]:
+def _by_column(matrix: Floats, from_low: Bools | None = None) -> list[Floats]:
     """The `_NUMBERS` of each column, in which NaN is no value."""
-    is_absent = np.isnan(matrix)
+    if matrix.shape[1] < _FEWEST_BY_ROW:
+        matrix = np.asfortranarray(matrix)
     low, high = np.fmin.reduce(matrix, initial=np.inf), np.fmax.reduce(matrix, initial=-np.inf)
-    values = matrix - origins
-    values[is_absent] = 0
-    return [len(matrix) - is_absent.sum(0), low, high, values.sum(0), np.einsum("ij,ij->j", values, values)]
+    values = matrix if from_low is None else matrix - np.where(from_low, low, 0)
+    count = np.full(len(low), float(len(matrix)))
+    if (is_absent := np.isnan(matrix)).any():
+        values, count = np.where(is_absent, 0, values), count - is_absent.sum(0)
+    return [count, low, high, values.sum(0), np.einsum("ij,ij->j", values, values)]
 
 
 def _by_key(maps: pa.MapArray, is_counted: Bools) -> tuple[pa.Array, list[Floats]]:

@@ -10,12 +10,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from timeloom.pipeline.spark.columns import DRAW
+from timeloom.pipeline.spark.columns import ORDER
 from timeloom.pipeline.spark.kernels.arrays import (
     Ints,
     entries_of,
     is_true,
     is_valid,
+    mixed,
     owners,
     take,
 )
@@ -43,7 +44,7 @@ class Sampler:
     def entries(self, chunk: Chunk, rows: Ints) -> tuple[Ints, Ints, pa.Array]:
         """For each sampled entry of these rows: its row, its key's place in `rates`, and its value."""
         known, rates = pa.array(list(self.rates), pa.int64()), np.array([*self.rates.values(), 0.0])
-        draws = chunk.rows[DRAW].to_numpy()
+        draws = (mixed(chunk.rows[ORDER].to_numpy().view(np.uint64)) >> np.uint64(11)) / 2.0**53
         rows = rows[(draws[rows] < rates.max()) & (splits(chunk, rows, self.eval_from_ds) == TRAIN)]
         maps, rows = self._maps(chunk, rows)
         rows, (keys, values) = rows[owners(maps)], entries_of(maps).flatten()

@@ -19,10 +19,8 @@ import pyarrow.compute as pc
 from timeloom.pipeline.spark.columns import (
     COPIES,
     DAY,
-    DRAW,
     ENDS_EPISODE,
     EPISODE,
-    FILE,
     FINGERPRINT,
     IN_RANGE,
     OF_HISTORY,
@@ -40,16 +38,17 @@ from timeloom.pipeline.spark.kernels.arrays import (
     is_valid,
     take,
 )
-from timeloom.pipeline.spark.kernels.chunks import Chunk, Chunker
+from timeloom.pipeline.spark.kernels.chunks import Chunk
 from timeloom.pipeline.spark.kernels.counts import by_day, digest_of, placed
 from timeloom.pipeline.spark.kernels.dataset_rows import TRAIN, splits
 from timeloom.pipeline.spark.kernels.moments import of_states
+from timeloom.pipeline.spark.kernels.packing import Packer
 from timeloom.pipeline.spark.kernels.samples import Sampler
 
 STORED = pa.schema({"bucket": pa.int32(), "is_new": pa.bool_(), "rows": pa.binary()})
 """`rows` is a compressed Arrow stream."""
 
-_OF_HISTORY = {*OF_HISTORY, COPIES, DAY, DRAW, ENDS_EPISODE, EPISODE, FILE, ORDER, SPLIT}
+_OF_HISTORY = {*OF_HISTORY, COPIES, DAY, ENDS_EPISODE, EPISODE, ORDER, SPLIT}
 _FIRST = -(2**63)
 """Stands for null, which Spark sorts first."""
 
@@ -121,7 +120,7 @@ def in_buckets(batch: pa.RecordBatch, count: int, is_new: bool) -> pa.RecordBatc
 class Merger:
     """Makes the chunks that a run over the whole table would, from stored rows and new ones."""
 
-    chunker: Chunker
+    packer: Packer
     buckets: int
     new_from: str
     gone_days: list[str]
@@ -133,11 +132,11 @@ class Merger:
 
     def send(self, batches: Batches) -> Iterator[pa.RecordBatch]:
         """Rows from Spark as `STORED`."""
-        for group in gathered(map(self.chunker.received, batches), self.chunker.chunk_bytes):
+        for group in gathered(self.packer.chunker.received(batches), self.packer.chunk_bytes):
             yield in_buckets(concatenate(group), self.buckets, is_new=True)
 
     def merge(self, batches: Batches) -> Iterator[pa.RecordBatch]:
-        """The pieces of a bucket's chunks."""
+        """A bucket's chunks, packed."""
         parts, holds = [], []
         for batch in batches:
             for _, is_new, stream in zip(*batch.to_pydict().values(), strict=True):
@@ -147,8 +146,8 @@ class Merger:
         if parts:
             rows = self._in_view(concatenate(parts), np.concatenate(holds))
             parts.clear()
-            step = max(1, len(rows) * self.chunker.chunk_bytes // max(1, rows.nbytes) + 1)
-            yield from self.chunker.pack(rows[start : start + step] for start in range(0, len(rows), step))
+            step = max(1, len(rows) * self.packer.chunk_bytes // max(1, rows.nbytes) + 1)
+            yield from self.packer(rows[start : start + step] for start in range(0, len(rows), step))
 
     def _in_view(self, rows: pa.RecordBatch, holds: Bools) -> pa.RecordBatch:
         """The rows in episode order, as `episodes.filters` would leave them."""

@@ -105,4 +105,5 @@ def _numbered(dataset: Dataset, numbers: Collection[int]) -> dict[str, int]:
 
 def _as_parcels(spark: SparkSession, dataset: Dataset, sizes: Mapping[str, int]) -> DataFrame:
     files = spark.read.format("binaryFile").options(**WHOLE_FILES).load(spark_urls(spark, dataset, sizes))
-    return files.select(F.regexp_extract("path", _NUMBER, 1).cast("int").alias(FILE), F.lit(True), "content")
+    number = F.regexp_extract("path", _NUMBER, 1).cast("int").alias(FILE)
+    return files.select(number, F.lit(None).cast("long"), F.lit(0), "content")

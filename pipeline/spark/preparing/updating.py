@@ -20,7 +20,6 @@ from timeloom.pipeline.redaction import redact_settings
 from timeloom.pipeline.spark.dataset.chunked_steps import ChunkedSteps, Chunks, for_python, steps_of
 from timeloom.pipeline.spark.dataset.writing import LostRowsError
 from timeloom.pipeline.spark.internals import from_arrow_schema
-from timeloom.pipeline.spark.kernels.chunks import PIECES
 from timeloom.pipeline.spark.kernels.stored_steps import STORED, Merger
 from timeloom.pipeline.spark.partitioning import one_task_each
 from timeloom.pipeline.spark.preparing.building import Job, Result, built, publish
@@ -157,15 +156,15 @@ def _joined(
     )
     if checked.has_lost_rows:
         raise StaleError("some bad rows may be of any episode")
-    rows, chunker = for_python(checked, settings, ledger.usual_ids)
+    rows, packer = for_python(checked, settings, ledger.usual_ids)
     if differ := [
-        name for name, digest in reading_of(checked, chunker).items() if ledger.reading[name] != digest
+        name for name, digest in reading_of(checked, packer.chunker).items() if ledger.reading[name] != digest
     ]:
         raise StaleError(f"the new days have other {differ[0]} than the earlier ones")
     held = {day for day in ledger.stamps if day < new_from} - {*gone}
     new_spans = spans_of(checked.source, only_new.days_to_read())
     names, spans = updated_names(ledger, held, checked.source.names, new_spans)
-    merger = Merger(chunker, ledger.buckets, new_from, gone, first_nearby, settings.days())
+    merger = Merger(packer, ledger.buckets, new_from, gone, first_nearby, settings.days())
     sizes = {
         name: size for name, size in earlier.manifest.files.items() if name.startswith(f"{STORED_STEPS}/part")
     }
@@ -173,11 +172,11 @@ def _joined(
     both = reader.parquet(*spark_urls(job.spark, earlier, sizes)).union(
         rows.mapInArrow(merger.send, from_arrow_schema(STORED))
     )
-    pieces = one_task_each(both, "bucket", range(ledger.buckets)).mapInArrow(
-        merger.merge, from_arrow_schema(PIECES)
+    packed = one_task_each(both, "bucket", range(ledger.buckets)).mapInArrow(
+        merger.merge, from_arrow_schema(packer.schema)
     )
     named = replace(checked, source=replace(checked.source, names=names))
-    return steps_of(named, Chunks(pieces, chunker)), spans
+    return steps_of(named, Chunks(packed, packer.chunker, packer.summaries)), spans
 
 
 def _lost_days(job: Job, earlier: Dataset, stamps: dict[str, str]) -> set[str]:

@@ -25,7 +25,8 @@ def test_episodes_have_the_same_times_wherever_the_chunks_are_cut(cuts):
     rows = pa.record_batch(
         [*map(list, zip(*ROWS, strict=True))], ["mdp_id", "sequence_number", "reward", COPIES]
     )
-    chunks = [SimpleNamespace(unlinked=rows[start:end]) for start, end in pairwise([0, *cuts, len(rows)])]
+    spans = pairwise([0, *cuts, len(rows)])
+    chunks = [SimpleNamespace(unlinked=rows[start:end], is_last=end == len(rows)) for start, end in spans]
     assert pa.Table.from_batches(EpisodeTimes("sequence_number", False)(chunks)).to_pydict() == {
         "first": [1, 4, 0],
         "last": [8, 4, 3],
