@@ -126,7 +126,7 @@ def groups(keys: pa.Array) -> tuple[list[Any], list[Ints]]:
     coded = keys.dictionary_encode()
     codes = coded.indices.to_numpy().astype(np.min_scalar_type(len(coded.dictionary)))  # For a radix sort.
     places = np.split(np.argsort(codes, kind="stable"), np.bincount(codes).cumsum())
-    return coded.dictionary.to_pylist(), places[:-1]
+    return coded.dictionary.to_pylist(), [*places[:-1]]
 
 
 def mixed(numbers: NDArray[np.uint64]) -> NDArray[np.uint64]:

@@ -137,7 +137,7 @@ def _spare_the_collector() -> None:
 
 def _joined(batches: Batches) -> Iterator[tuple[pa.Buffer, str]]:
     """Each chunk's bytes and place. Null pieces among them add nothing."""
-    parts = []
+    parts: list[pa.Array] = []
     for batch in batches:
         (pieces, places), start = arrays.conformed(batch.columns, PIECES).columns, 0
         for last in np.flatnonzero(is_valid(places)).tolist():

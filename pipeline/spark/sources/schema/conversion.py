@@ -1,5 +1,6 @@
 """Builds the Spark expression that parses each of Timeloom's columns from the user's."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -111,9 +112,7 @@ class ColumnParser:
         if len(set().union(*keys)) < sum(map(len, keys)):
             return None
         known = constants(keys[0]).cast("array<string>" if is_named else "array<long>")
-        numbers = F.map_filter(
-            F.map_from_arrays(known, entries[0].numbers), lambda _, value: value.isNotNull()
-        )
+        numbers = let(F.map_from_arrays(known, entries[0].numbers), _without_nulls)
         if len(entries) == 1:
             return parse_result(numbers)
         texts = _to_map([self._entries(space, part) for part in entries[1:]], name, None)
@@ -160,6 +159,11 @@ class ColumnParser:
     def _scores(self, field: RawColumn) -> Column:
         read = partial(scalars.read_number, mark=self.profile.decimal_mark)
         return _to_map([_each_value(field, item_id_of, read)], field.name, field)
+
+
+def _without_nulls(numbers: Column) -> Column:
+    is_whole = ~F.array_contains(F.map_values(numbers), math.inf)  # A null among the values makes it null.
+    return F.when(is_whole, numbers).otherwise(F.map_filter(numbers, lambda _, value: value.isNotNull()))
 
 
 def _ids(field: RawColumn) -> Column:
