@@ -90,10 +90,15 @@ def _features(input: str, output: str | None = None, **settings: Any) -> Result:
     return pipeline.describe_features(input) | written
 
 
-def _train(data: str | None = None, env: str | None = None, **settings: Any) -> Result:
+def _is_on_spark(data: str | None, settings: dict[str, Any], advice: str) -> bool:
     on_spark = bool(settings.keys() & _ON_SPARK)
     if on_spark and (data is None or "spark_tasks" not in settings):
-        raise UsageError("to train on Spark, give --data and --spark-tasks")
+        raise UsageError(advice)
+    return on_spark
+
+
+def _train(data: str | None = None, env: str | None = None, **settings: Any) -> Result:
+    on_spark = _is_on_spark(data, settings, "to train on Spark, give --data and --spark-tasks")
     if data is not None and env is None:
         return jobs.train_on_spark(data, **settings) if on_spark else rl.train(data, **settings)
     if env is not None and data is None:
@@ -104,9 +109,7 @@ def _train(data: str | None = None, env: str | None = None, **settings: Any) -> 
 def _evaluate(
     data: str | None = None, model: list[str] | None = None, scores: str | None = None, **settings: Any
 ) -> Result:
-    on_spark = bool(settings.keys() & _ON_SPARK)
-    if on_spark and (data is None or "spark_tasks" not in settings):
-        raise UsageError("to evaluate on Spark, give --data, --model and --spark-tasks")
+    on_spark = _is_on_spark(data, settings, "to evaluate on Spark, give --data, --model and --spark-tasks")
     if scores is not None and data is None and model is None:
         return rl.evaluate_scores(scores, **settings)
     if scores is not None or data is None or model is None:

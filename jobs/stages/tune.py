@@ -21,13 +21,14 @@ from timeloom.pipeline.progress import log, progress
 from timeloom.pipeline.redaction import redact_settings
 from timeloom.pipeline.settings import Settings, parse_settings
 from timeloom.pipeline.storage.artifacts import content_id, read_manifest, reserved
+from timeloom.pipeline.storage.kinds import TUNING_PAGE
 from timeloom.pipeline.storage.location import Location, PathLike
 from timeloom.pipeline.storage.overlap import ByManifest, below
 from timeloom.rl.algorithms.registry import check_settings, resolve_settings
 from timeloom.rl.models.files import ModelManifest
 from timeloom.rl.tracking.commands import tracked, untracked
 from timeloom.rl.tuning.archives import unpack
-from timeloom.rl.tuning.output import PAGE, open_search, publish
+from timeloom.rl.tuning.output import open_search, publish
 from timeloom.rl.tuning.records import DEFAULT, Findings, Trial
 from timeloom.rl.tuning.sampling import importances
 from timeloom.rl.tuning.scoring import Score
@@ -113,7 +114,7 @@ def tune(
         "best": _listed(winner) | {"reason": findings.reason, "train_settings": all_settings},
         "importance": [each.model_dump() for each in findings.importance],
         "resumed_trials": resumed,
-        "page": str(folder / PAGE),
+        "page": str(folder / TUNING_PAGE),
     }
 
 

@@ -3,9 +3,11 @@
 from collections.abc import Callable, Iterable, Iterator
 
 import pyarrow as pa
+import pyspark
 from pyspark.sql import DataFrame, SparkSession
 
 from timeloom.pipeline.spark.internals import from_arrow_schema, to_arrow_schema
+from timeloom.pipeline.spark.versions import release
 
 _SERIALISED = "stream binary"
 _ROWS_AT_ONCE = 10_000
@@ -24,7 +26,7 @@ def collect_batches(frame: DataFrame, kernel: Callable[[Batches], Batches]) -> l
             yield pa.record_batch([[sink.getvalue().to_pybytes()]], ["stream"])
 
     packed = frame.mapInArrow(pack, _SERIALISED)
-    if hasattr(type(packed), "toArrow"):  # From Spark 4 on. It takes a third of the time.
+    if release(pyspark.__version__) >= (4, 0):  # It spares pickling the bytes.
         streams = packed.toArrow()["stream"].to_pylist()
     else:
         streams = [bytes(stream) for (stream,) in packed.collect()]

@@ -17,8 +17,9 @@ JOINED_LOG = ArtifactKind("_join.json")
 DATASET = ArtifactKind("manifest.json", folders=("train", "select", "eval"))
 _EVENTS = "tensorboard/events.out.tfevents.0.timeloom"
 MODEL = ArtifactKind("manifest.json", ("metrics.jsonl", _EVENTS), ("_training", "tensorboard"))
+TUNING_FINDINGS, TUNING_PAGE = "tuning.json", "tuning.html"
 TUNED_MODEL = MODEL._replace(
-    files=(*MODEL.files, "tuning.json", "tuning.html"), folders=(*MODEL.folders, "_tuning")
+    files=(*MODEL.files, TUNING_FINDINGS, TUNING_PAGE), folders=(*MODEL.folders, "_tuning")
 )
 REPORT = ArtifactKind("report.json", ("report.html",))
 MONITORING = ArtifactKind("monitor.json", ("monitor.html",))

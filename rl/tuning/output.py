@@ -4,7 +4,7 @@ from pydantic import ValidationError
 
 from timeloom.pipeline.errors import DataError, UsageError
 from timeloom.pipeline.storage.artifacts import check_output, drafting, read_manifest
-from timeloom.pipeline.storage.kinds import TUNED_MODEL
+from timeloom.pipeline.storage.kinds import TUNING_FINDINGS, TUNING_PAGE
 from timeloom.pipeline.storage.location import Location
 from timeloom.pipeline.storage.ownership import check_free, published_files, unfinished_files, visible_files
 from timeloom.rl.models.files import ModelManifest
@@ -14,8 +14,6 @@ from timeloom.rl.tuning.archives import pack, stage
 from timeloom.rl.tuning.html import tuning_page
 from timeloom.rl.tuning.records import DEFAULT, Findings
 from timeloom.rl.tuning.store import FOLDER, TrialStore
-
-FINDINGS, PAGE = TUNED_MODEL.files[-2:]
 
 
 def open_search(output: Location, search_id: str, overwrite: bool, resume: bool) -> TrialStore:
@@ -34,7 +32,7 @@ def open_search(output: Location, search_id: str, overwrite: bool, resume: bool)
     check_output(output, ModelManifest, overwrite or bool(same or finished), own)
     files = visible_files(output)
     foreign = files.keys() - published_files(output) - unfinished_files(output, files) - set(own)
-    check_free(output, [FINDINGS, PAGE, f"{FOLDER}/{search_id}"], foreign)
+    check_free(output, [TUNING_FINDINGS, TUNING_PAGE, f"{FOLDER}/{search_id}"], foreign)
     store.clear(keep_this_search=True)
     store.load()
     for trial in finished.trials if finished else ():
@@ -48,8 +46,8 @@ def open_search(output: Location, search_id: str, overwrite: bool, resume: bool)
 def publish(output: Location, store: TrialStore, findings: Findings) -> None:
     with drafting(output, ModelManifest, overwrite=True) as draft:
         manifest = stage(store.model(findings.best), draft)
-        (draft.folder / FINDINGS).write(findings.model_dump_json(indent=1).encode())
-        (draft.folder / PAGE).write(tuning_page(findings))
+        (draft.folder / TUNING_FINDINGS).write(findings.model_dump_json(indent=1).encode())
+        (draft.folder / TUNING_PAGE).write(tuning_page(findings))
         draft.publish(manifest)
     clear_run_directory(output / RUN_DIRECTORY)  # Or `train --resume` would go on with an older checkpoint.
     store.clear()
@@ -57,12 +55,12 @@ def publish(output: Location, store: TrialStore, findings: Findings) -> None:
 
 def _finished(output: Location, search_id: str) -> Findings:
     advice = "Replace it with --overwrite in place of --resume."
-    if FINDINGS not in read_manifest(output, ModelManifest).files:
+    if TUNING_FINDINGS not in read_manifest(output, ModelManifest).files:
         raise UsageError(f"the model at {output} does not come from a search. {advice}")
     try:
-        findings = Findings.model_validate_json((output / FINDINGS).read())
+        findings = Findings.model_validate_json((output / TUNING_FINDINGS).read())
     except ValidationError:
-        raise DataError(f"{output / FINDINGS} is damaged. {advice}") from None
+        raise DataError(f"{output / TUNING_FINDINGS} is damaged. {advice}") from None
     if findings.search_id != search_id:
         raise UsageError(f"the search in {output} had other data or settings, or another release. {advice}")
     return findings

@@ -88,7 +88,9 @@ class Encoder:
         size = max(1, min(self.group_rows, self.group_bytes * len(rows) // rows.nbytes))
         plain = {"use_dictionary": False, "write_statistics": ["ds"], "store_schema": False}
         sink = pa.BufferOutputStream()
-        with pq.ParquetWriter(sink, rows.schema, write_batch_size=2**16, **write_checksums(), **plain) as writer:
+        with pq.ParquetWriter(
+            sink, rows.schema, write_batch_size=2**16, **write_checksums(), **plain
+        ) as writer:
             for start in range(0, len(chosen), size):
                 writer.write_batch(take_rows(rows, chosen[start : start + size]), size)
         return sink.getvalue()

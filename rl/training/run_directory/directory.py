@@ -10,6 +10,7 @@ from timeloom.pipeline.progress import log
 from timeloom.pipeline.redaction import MASK
 from timeloom.pipeline.settings import Settings
 from timeloom.pipeline.storage.artifacts import check_output, confirm_claim, drafting, reserved
+from timeloom.pipeline.storage.kinds import TUNING_FINDINGS
 from timeloom.pipeline.storage.location import Location, PathLike, without_draft_suffix
 from timeloom.pipeline.storage.overlap import ByManifest, below
 from timeloom.pipeline.storage.ownership import check_free
@@ -93,6 +94,11 @@ def check_model_output(output: Location, overwrite: bool, resume: bool) -> None:
     if is_unfinished and not (overwrite or resume):
         raise UsageError(
             f"{output} holds unfinished training. Go on with --resume, or start afresh with --overwrite."
+        )
+    if resume and not is_unfinished and (output / TUNING_FINDINGS).exists():
+        raise UsageError(
+            f"{output} holds the result of a search, which training again would replace. Go on with tune "
+            "--resume, build on the model with warm_start and another output, or use --overwrite instead."
         )
     goes_on = resume and (is_unfinished or (output / ModelManifest.file_name).exists())
     check_output(output, ModelManifest, overwrite or goes_on, own)

@@ -1,3 +1,4 @@
+import subprocess
 import sys
 import threading
 from types import SimpleNamespace
@@ -41,6 +42,17 @@ def test_spark_tasks_give_the_same_report(data, spark, tmp_path):
     assert {"drl", "wdr"} <= report["estimates"].keys()
     # Two tasks each for the policy, the best constant, another epsilon and the baseline.
     assert len({*spark.sparkContext.statusTracker().getJobIdsForGroup()} - {*before}) == 8
+
+
+@pytest.mark.slow
+@pytest.mark.spark
+def test_two_executors_give_the_same_report(data, tmp_path):
+    rl.train(data, model := tmp_path / "model", algorithm="dqn", steps=2, policy={"epsilon": 0.3})
+    flags = ["--data", data, "--model", model, "--output", tmp_path / "spark", "--spark-tasks", "2"]
+    flags += ["--master", "local-cluster[2,1,1024]", *(f"--set={key}={QUICK[key]}" for key in QUICK)]
+    subprocess.run([sys.executable, "-m", "timeloom.jobs", "evaluate", *flags], check=True, timeout=600)
+    rl.evaluate(data, model, tmp_path / "here", **QUICK)
+    assert (tmp_path / "spark/report.json").read_text() == (tmp_path / "here/report.json").read_text()
 
 
 def test_a_policy_that_cannot_be_sent_is_named_as_the_cause(data, spark):

@@ -135,6 +135,8 @@ def test_a_finished_search_goes_on_with_resume(tuned, data, tmp_path):
     first = tune(data, tmp_path, space=SPACE, trials=2, workers=1, **WEAK)
     with pytest.raises(UsageError, match="other data or settings"):
         tune(data, tmp_path, resume=True, space=SPACE, **WEAK | {"steps": 5})
+    with pytest.raises(UsageError, match="holds the result of a search, which training again would replace"):
+        train(data, tmp_path, resume=True, **WEAK)
     more = tune(data, tmp_path, resume=True, space=SPACE, workers=1, **WEAK)
     assert (len(first["trials"]), more["resumed_trials"]) == (2, 1)
     assert (outcomes(more), more["model_id"]) == (outcomes(tuned[0]), tuned[0]["model_id"])
