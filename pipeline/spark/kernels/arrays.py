@@ -53,6 +53,7 @@ def compact(lists: pa.ListArray) -> pa.ListArray:
 
 
 def is_true(conditions: pa.Array) -> Bools:
+    """Count with this too: `true_count` can crash pyarrow 14."""
     known = conditions.fill_null(False) if conditions.null_count else conditions
     bits = np.frombuffer(known.buffers()[1] or b"", np.uint8)  # Arrow would unpack them one by one.
     return np.unpackbits(bits, count=known.offset + len(known), bitorder="little")[known.offset :].view(bool)

@@ -167,14 +167,15 @@ def _ranks(steps: pa.Array, start: Ints, skipped: int) -> pa.Array:
 
 
 def _case(*parts: Any) -> pa.Array:
-    conditions, options = parts[::2], parts[1::2]
+    conditions, options = [*map(is_true, parts[::2])], parts[1::2]
     if isinstance(options[0], pa.Array) and pa.types.is_nested(options[0].type):
-        return arrays.choose([*map(is_true, conditions)], options)
-    first = next((at for at, condition in enumerate(conditions) if condition.true_count), 0)
-    if conditions[first].true_count == (size := len(conditions[0])):  # Often one branch decides all rows.
-        return options[first] if isinstance(options[first], pa.Array) else pa.repeat(options[first], size)
+        return arrays.choose(conditions, options)
+    first = next((at for at, condition in enumerate(conditions) if condition.any()), 0)
+    if conditions[first].all():  # Often one branch decides all rows.
+        option = options[first]
+        return option if isinstance(option, pa.Array) else pa.repeat(option, len(parts[0]))
     chosen = None
-    for condition, option in zip(conditions[::-1], options[::-1], strict=True):
+    for condition, option in zip(parts[-2::-2], options[::-1], strict=True):
         chosen = pc.if_else(condition.fill_null(False), option, chosen)
     return chosen
 
@@ -217,7 +218,7 @@ def _add_maps(one: pa.MapArray, other: pa.MapArray) -> pa.MapArray:
 def _with_names(earlier: pa.Array, names: list[str], *failures: pa.Array) -> pa.Array:
     listed = earlier.fill_null("")
     for name, fails in zip(names, failures, strict=True):
-        if fails.true_count:
+        if is_true(fails).any():
             longer = pc.if_else(pc.equal(listed, ""), name, pc.binary_join_element_wise(listed, name, ","))
             listed = pc.if_else(fails.fill_null(False), longer, listed)
     return listed

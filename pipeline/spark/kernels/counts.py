@@ -120,9 +120,9 @@ def _count_kept(chunk: Chunk, rows: Ints) -> Counts:
     reward, probability = chunk.at("reward", rows), chunk.at("action_probability", rows)
     counts = {
         "rows": len(rows),
-        "terminal_rows": chunk.at("terminal", rows).true_count,
+        "terminal_rows": int(is_true(chunk.at("terminal", rows)).sum()),
         "rows_with_probability": len(rows) - probability.null_count,
-        "rows_with_warnings": has_warnings(chunk.at(WARNINGS, rows)).true_count,
+        "rows_with_warnings": int(is_true(has_warnings(chunk.at(WARNINGS, rows))).sum()),
         "reward_sum": float(reward.to_numpy().sum()),
     }
     for name, values in {"reward": reward, "probability": probability, "day": chunk.at(DAY, rows)}.items():
