@@ -31,7 +31,7 @@ from timeloom.pipeline.spark.columns import (
 from timeloom.pipeline.spark.dataset.split import split_by_hash
 from timeloom.pipeline.spark.episodes import filters, linking
 from timeloom.pipeline.spark.episodes.conform import columns_of
-from timeloom.pipeline.spark.episodes.log_end import latest_end
+from timeloom.pipeline.spark.episodes.log_end import clocks, latest_end
 from timeloom.pipeline.spark.episodes.sql_rows import ADDED, with_reward_metric
 from timeloom.pipeline.spark.expressions import constants, named
 from timeloom.pipeline.spark.internals import from_arrow_schema, pickle_by_value, to_arrow_schema
@@ -48,7 +48,6 @@ _CHUNK_BYTES = 16 * 2**20
 _ROWS_FOR_KEYS = 20
 _FILLED_IN = ("reward", "action_probability", "terminal")
 """Columns that may have values although the table lacks them."""
-TEXT = pa.schema({"text": pa.string()})
 
 pickle_by_value(kernels)
 pickle_by_value(linking)
@@ -209,9 +208,7 @@ def _summaries(checked: CheckedRows, settings: PrepareSettings) -> tuple[Summary
     moments, counter = _moments(checked, settings), _counter(settings)
     if not _awaits_survey(checked, settings):
         return moments, counter
-    times = EpisodeTimes(
-        "ds" if "ds" in checked.source.frame.columns else "sequence_number", settings.has_dates
-    )
+    times = EpisodeTimes(clocks("ds" in checked.source.frame.columns)[0], settings.has_dates)
     return (moments, times) if settings.has_dates else (moments, times, counter)  # A date range mostly does.
 
 

@@ -117,6 +117,11 @@ def ended_by_time(
     return holds(_Clock(end[0]).time <= end[1]) if end else True, notes
 
 
+def clocks(has_ds: bool) -> list[str]:
+    """The columns that may tell time. The first with any values does."""
+    return ["ds"] * has_ds + ["sequence_number"]
+
+
 def latest_end(
     episodes_by: Callable[[str], DataFrame], has_ds: bool, settings: ValidateSettings
 ) -> tuple[tuple[str, int] | None, list[str]]:
@@ -124,7 +129,7 @@ def latest_end(
 
     `episodes_by` gives what `_episodes` does, for such a column.
     """
-    for clock in map(_Clock, ["ds"] * has_ds + ["sequence_number"]):
+    for clock in map(_Clock, clocks(has_ds)):
         with cached(episodes := episodes_by(clock.column)):
             if survey := _survey(episodes):
                 latest, notes = _rule(episodes, survey, clock, settings)

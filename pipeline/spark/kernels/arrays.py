@@ -67,18 +67,18 @@ def take(values: pa.Array, rows: Ints) -> pa.Array:
     """The values at these positions, and null for a negative one."""
     if values.null_count == len(values):
         return pa.nulls(len(rows), values.type)
-    if pa.types.is_struct(values.type):
-        is_null = pa.array(~is_valid(values)[rows] | (rows < 0))
+    matrix = _as_matrix(values)  # Arrow would take its numbers one by one.
+    if matrix is None and not pa.types.is_struct(values.type):
+        return values.take(pa.array(rows, mask=rows < 0) if (rows < 0).any() else rows)
+    is_null = ~is_valid(values)[rows] | (rows < 0)
+    if matrix is None:
         members = [take(member, rows) for member in values.flatten()]
-        return pa.StructArray.from_arrays(members, fields=list(values.type), mask=is_null)
-    if (matrix := _as_matrix(values)) is not None:  # Arrow would take the numbers one by one.
-        is_filled = lengths(values) > 0
-        has_row = is_filled[rows] & (rows >= 0)
-        numbers = matrix.take((np.cumsum(is_filled) - 1)[rows[has_row]], axis=0)
-        is_null = pa.array(~is_valid(values)[rows] | (rows < 0))
-        offsets = offsets_of(has_row * matrix.shape[1])
-        return pa.ListArray.from_arrays(offsets, numbers.ravel(), values.type, mask=is_null)
-    return values.take(pa.array(rows, mask=is_null) if (is_null := rows < 0).any() else rows)
+        return pa.StructArray.from_arrays(members, fields=list(values.type), mask=pa.array(is_null))
+    is_filled = lengths(values) > 0
+    has_row = is_filled[rows] & ~is_null
+    numbers = matrix.take((np.cumsum(is_filled) - 1)[rows[has_row]], axis=0).ravel()
+    offsets = offsets_of(has_row * matrix.shape[1])
+    return pa.ListArray.from_arrays(offsets, numbers, values.type, mask=pa.array(is_null))
 
 
 def take_rows(batch: pa.RecordBatch, rows: Ints) -> pa.RecordBatch:

@@ -47,6 +47,7 @@ from timeloom.pipeline.spark.kernels.samples import Sampler
 
 STORED = pa.schema({"bucket": pa.int32(), "is_new": pa.bool_(), "rows": pa.binary()})
 """`rows` is a compressed Arrow stream."""
+TEXT = pa.schema({"text": pa.string()})
 
 _OF_HISTORY = {*OF_HISTORY, COPIES, DAY, ENDS_EPISODE, EPISODE, ORDER, SPLIT}
 _FIRST = -(2**63)
@@ -83,7 +84,7 @@ class Thinning:
                         so_far = features[day].setdefault(id, (0, np.inf, -np.inf))
                         if count:
                             features[day][id] = so_far[0] + count, min(so_far[1], low), max(so_far[2], high)
-        yield pa.record_batch([[json.dumps([digests, features])]], ["text"])
+        yield pa.record_batch([[json.dumps([digests, features])]], schema=TEXT)
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,11 @@ from datetime import date, timedelta
 
 from timeloom.pipeline.formats.dataset import Layout
 from timeloom.pipeline.spark.audit.counts import Totals
-from timeloom.pipeline.spark.dataset.chunked_steps import TEXT, ChunkedSteps
+from timeloom.pipeline.spark.dataset.chunked_steps import ChunkedSteps
 from timeloom.pipeline.spark.dataset.sampling import rates_for
 from timeloom.pipeline.spark.dataset.statistics import Statistics, Summary
 from timeloom.pipeline.spark.kernels.samples import Sampler
-from timeloom.pipeline.spark.kernels.stored_steps import Thinning
+from timeloom.pipeline.spark.kernels.stored_steps import TEXT, Thinning
 from timeloom.pipeline.spark.preparing.ledger import Ledger, StaleError, Thinned
 
 _FEWEST_FEATURES = 10
