@@ -35,6 +35,7 @@ def contents(folder):
     return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
 
 
+@pytest.mark.slow
 def test_four_weeks_of_a_product(spark, tmp_path, monkeypatch, pytestconfig, capsys):
     monkeypatch.syspath_prepend(pytestconfig.rootpath / "benchmarks")
     from loop_suite.product import Product

@@ -130,6 +130,7 @@ def test_two_executors_give_the_local_result_though_one_is_killed(local, log, tm
     np.testing.assert_equal(contents(tmp_path / "dataset"), local)
 
 
+@pytest.mark.slow
 def test_spark_connect_gives_the_local_result(local, log, tmp_path):
     pytest.importorskip("grpc")
     if not any(HOME.glob("jars/spark-connect_*")):
