@@ -23,7 +23,7 @@ quick-rest: install
 
 # The parts run side by side, which keeps two cores busy to the end.
 test: install java
-	OMP_NUM_THREADS=1 $(MAKE) --jobs 3 test-spark test-end-to-end test-rest
+	OMP_NUM_THREADS=1 $(MAKE) --jobs 4 lint test-spark test-end-to-end test-rest
 
 test-spark: install java
 	$(BIN)/pytest --quiet -m 'spark and not end_to_end and not slow'
@@ -31,7 +31,7 @@ test-spark: install java
 test-end-to-end: install java .venv-platform/installed
 	$(BIN)/pytest --quiet -m 'end_to_end and not slow'
 
-test-rest: lint
+test-rest: install
 	$(BIN)/pytest --quiet -m 'not spark'
 
 # Long learning runs, and tests that start a cluster or a JVM of their own for one case.
