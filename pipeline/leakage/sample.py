@@ -73,7 +73,7 @@ def read_sample(layout: Layout, files: Sequence[Location]) -> Sample | None:
     )
     share = min(1, most_rows / rows, MOST_VALUES / max(1, sum(_values(each, columns) for each in footers)))
 
-    def head(file: Location, footer: pq.FileMetaData) -> pa.Table:
+    def read_share(file: Location, footer: pq.FileMetaData) -> pa.Table:
         table = read_parquet(file, partial(_head, footer, columns, math.ceil(share * footer.num_rows)))
         if absent := [name for name in columns if name not in table.column_names]:
             raise DataError(f"{file} is damaged: it has no column {listing(absent)}")
@@ -81,7 +81,7 @@ def read_sample(layout: Layout, files: Sequence[Location]) -> Sample | None:
 
     filled = [(file, footer) for file, footer in zip(files, footers, strict=True) if footer.num_rows]
     with ThreadPoolExecutor(_READERS) as threads:
-        tables = list(threads.map(lambda each: head(*each), filled))
+        tables = list(threads.map(lambda each: read_share(*each), filled))
     return _in_order(layout, pa.concat_tables(tables, promote_options="permissive"))
 
 

@@ -4,11 +4,10 @@ import json
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from statistics import mode
 
 import pyarrow as pa
 import pyarrow.compute as pc
-from pyspark.sql import Column, DataFrame
+from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from timeloom.pipeline.config.etl import PrepareSettings
@@ -17,24 +16,15 @@ from timeloom.pipeline.spark.actions.slates import OPTIONAL
 from timeloom.pipeline.spark.audit.counts import DayCounts, Totals, combined
 from timeloom.pipeline.spark.columns import (
     COPIES,
-    DAY,
-    EPISODE,
     FINGERPRINT,
     KEYS,
-    ORDER,
-    SPLIT,
-    THINNED,
-    UNIT,
-    UNMET,
     WARNINGS,
 )
-from timeloom.pipeline.spark.dataset.split import split_by_hash
-from timeloom.pipeline.spark.episodes import filters, linking
-from timeloom.pipeline.spark.episodes.conform import columns_of
+from timeloom.pipeline.spark.dataset.sent_rows import sent_rows, usual_keys
+from timeloom.pipeline.spark.episodes import linking
 from timeloom.pipeline.spark.episodes.log_end import clocks, latest_end
 from timeloom.pipeline.spark.episodes.sql_rows import ADDED, with_reward_metric
-from timeloom.pipeline.spark.expressions import constants, named
-from timeloom.pipeline.spark.internals import from_arrow_schema, pickle_by_value, to_arrow_schema
+from timeloom.pipeline.spark.internals import from_arrow_schema, pickle_by_value
 from timeloom.pipeline.spark.kernels.arrays import Batches, conformed, is_true
 from timeloom.pipeline.spark.kernels.chunks import PIECES, Chunk, Chunker, Kernel
 from timeloom.pipeline.spark.kernels.counts import Counter, has_warnings
@@ -45,9 +35,6 @@ from timeloom.pipeline.spark.kernels.states import PACKED
 from timeloom.pipeline.spark.steps import CheckedRows, Steps
 
 _CHUNK_BYTES = 16 * 2**20
-_ROWS_FOR_KEYS = 20
-_FILLED_IN = ("reward", "action_probability", "terminal")
-"""Columns that may have values although the table lacks them."""
 
 pickle_by_value(kernels)
 pickle_by_value(linking)
@@ -154,7 +141,7 @@ def surveys_chunks(settings: PrepareSettings) -> bool:
 
 
 def link_in_chunks(checked: CheckedRows, settings: PrepareSettings) -> ChunkedSteps:
-    rows, packer = for_python(checked, settings, _usual_keys(checked))
+    rows, packer = for_python(checked, settings, usual_keys(checked))
     chunker = packer.chunker
     keys = [rows.columns[chunker.sent.index(name)] for name in (*KEYS, FINGERPRINT)]
     # Spark sorts by the first 8 bytes of the first key where it can, and ids often share theirs.
@@ -166,29 +153,9 @@ def link_in_chunks(checked: CheckedRows, settings: PrepareSettings) -> ChunkedSt
 def for_python(
     checked: CheckedRows, settings: PrepareSettings, usual_ids: list[int]
 ) -> tuple[DataFrame, Packer]:
-    """The rows in the form that crosses to Python fastest, and what makes chunks of them."""
-    given = checked.source.frame.columns
-    rows = checked.frame.withColumns(_placement(settings))
-    fixed = {column.name: column.type for column in columns_of(checked.source)}
-    types = {field.name: fixed.get(field.name, field.type) for field in to_arrow_schema(rows.schema)}
-    needless = {
-        DAY: "ds" not in given,
-        UNIT: settings.split_by == "mdp_id" and "split_unit" not in given,
-        UNMET: not settings.row_checks,
-    }
-    absent = set(fixed) - {*given, *_FILLED_IN} | {name for name in needless if needless[name]}
-    sent = {name: named(name) for name in types if name not in absent}
-    packed = pa.struct({"values": pa.list_(pa.float64()), "map": fixed["state_features"]})
-    sent |= {name: _packed(F.col(name), usual_ids) for name in PACKED if name in sent}
-    chunker = Chunker(
-        pa.schema(types | dict.fromkeys(PACKED, packed)),
-        list(sent),
-        replace(checked.rules, of_episode=(UNIT, SPLIT)),
-        usual_ids,
-    )
-    packer = Packer(chunker, _summaries(checked, settings), 2 + (checked.multi_steps or 0), _CHUNK_BYTES)
-    # Spark 3.5 cannot pass Python a column with a dot in its name.
-    return rows.select(*(value.alias(f"column_{at}") for at, value in enumerate(sent.values()))), packer
+    """The rows to send, and what makes chunks and summaries of them."""
+    rows, chunker = sent_rows(checked, settings, usual_ids)
+    return rows, Packer(chunker, _summaries(checked, settings), 2 + (checked.multi_steps or 0), _CHUNK_BYTES)
 
 
 def steps_of(checked: CheckedRows, chunks: Chunks) -> ChunkedSteps:
@@ -218,32 +185,3 @@ def _moments(checked: CheckedRows, settings: PrepareSettings) -> Moments:
 
 def _counter(settings: PrepareSettings) -> Counter:
     return Counter(settings.eval_from_ds, settings.has_dates)
-
-
-def _placement(settings: PrepareSettings) -> dict[str, Column]:
-    """Where each row goes, and whether it is sampled. It depends on the row and the seed alone."""
-    for_updates = {EPISODE: F.hash("mdp_id"), THINNED: F.lit(False)} if settings.has_dates else {}
-    return for_updates | {
-        SPLIT: F.when(F.isnotnull(UNIT), split_by_hash(settings)),
-        ORDER: F.xxhash64(F.lit("shuffle"), F.lit(settings.seed), *KEYS),
-        DAY: F.expr("try_cast(ds AS date)"),
-    }
-
-
-def _usual_keys(checked: CheckedRows) -> list[int]:
-    """The most common keys among the first states."""
-    rows = checked.source.frame
-    if "ds" in rows.columns:
-        rows = rows.where(filters.within(checked.settings.days()))
-    keys = rows.select(F.map_keys("state_features")).take(_ROWS_FOR_KEYS)
-    return list(mode([tuple(row[0] or ()) for row in keys] or [()]))
-
-
-def _packed(state: Column, usual_ids: list[int]) -> Column:
-    """A state in the form of `kernels.states`."""
-    is_usual = F.map_keys(state) == constants(usual_ids).cast("array<bigint>") if usual_ids else F.lit(False)
-    values, others = F.map_values(state).alias("values"), state.alias("map")
-    no_values, no_map = F.lit(None).cast("array<double>"), F.lit(None).cast("map<bigint,double>")
-    return F.when(is_usual, F.struct(values, no_map.alias("map"))).when(
-        state.isNotNull(), F.struct(no_values.alias("values"), others)
-    )
