@@ -172,9 +172,9 @@ def run_case(case: Case, seeds: int, work: Path) -> Counter:
     logged = step_values(case, None) @ discounts
     for seed in range(seeds):
         (model, truth), data = models[seed % len(models)], write_dataset(case, work / "data", seed)
-        report = evaluate(
-            data, model, trust_additivity=case.is_declared, fit_steps=200, fit_width=32, seed=seed
-        )
+        # The log is new to the model, which cannot know that: it has no provenance.
+        trusted = {"trust_holdout": True, "trust_additivity": case.is_declared}
+        report = evaluate(data, model, fit_steps=200, fit_width=32, seed=seed, **trusted)
         value = truth @ discounts
         intervals = [
             ("headline", report["headline"], value),
