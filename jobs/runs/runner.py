@@ -19,13 +19,14 @@ from timeloom.jobs.stages.collect import collect_with_model
 from timeloom.jobs.stages.tune import read_space, tune
 from timeloom.pipeline import spark
 from timeloom.pipeline.errors import DataError, TimeloomError
-from timeloom.pipeline.formats.dataset import DatasetManifest
+from timeloom.pipeline.formats.dataset import Dataset, DatasetManifest
 from timeloom.pipeline.formats.schema import TimelineManifest
 from timeloom.pipeline.lakes.pins import pinned_versions
 from timeloom.pipeline.progress import log
 from timeloom.pipeline.storage.artifacts import read_manifest, reserved
 from timeloom.pipeline.storage.kinds import RUN
 from timeloom.pipeline.storage.location import Location, PathLike
+from timeloom.rl.cpe.data_checks import check_actions
 from timeloom.rl.cpe.policies.loading import form_of, is_stored
 from timeloom.rl.cpe.settings import SparkScoringSettings
 from timeloom.rl.models.files import ModelManifest
@@ -153,7 +154,10 @@ def _prepare(config: RunConfig, cache: StageCache, folders: RunFolders) -> Resul
 
     files = (features.reagent_file, features.reagent_action_file)
     inputs = [settings, digest, *(fingerprint(file, output.parent) for file in files)]
-    return cache.stage("prepare", output, DatasetManifest, inputs, work)
+    result = cache.stage("prepare", output, DatasetManifest, inputs, work)
+    if config.has_stage("evaluate"):  # Now, rather than after the training.
+        check_actions(Dataset.open(output.url), config.evaluate.max_actions, "evaluate.max_actions")
+    return result
 
 
 def _log(config: RunConfig, reader: str, folders: RunFolders) -> tuple[str, dict[str, Any], str | None]:

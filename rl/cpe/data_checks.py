@@ -89,3 +89,12 @@ def _check_data(dataset: Dataset, policy: LoadedPolicy, settings: EvaluateSettin
 
 def _sentence(text: str) -> str:
     return f"{text[0].upper()}{text[1:].rstrip('.')}."
+
+
+def check_actions(dataset: Dataset, most: int, setting: str = "max_actions") -> None:
+    if (count := len(dataset.manifest.actions.names)) > most:
+        raise UsageError(
+            f"{dataset.folder} has {count:,} actions, and the limit is {most:,}: every row is scored under "
+            f"every action. To wait for that, give --set {setting}={count}. Or log the few candidates of "
+            "each decision as possible_actions, each described by its features."
+        )

@@ -20,7 +20,7 @@ from timeloom.pipeline.storage.location import PathLike
 from timeloom.rl.cpe.data.discounting import Discounting
 from timeloom.rl.cpe.data.horizon import Horizon, default_horizon
 from timeloom.rl.cpe.data.row_sets import EVAL, SELECT, RowSet
-from timeloom.rl.cpe.data_checks import check_unseen, usable_rows
+from timeloom.rl.cpe.data_checks import check_actions, check_unseen, usable_rows
 from timeloom.rl.cpe.explanation.explainer import Explainer
 from timeloom.rl.cpe.inference.report_builder import build_report
 from timeloom.rl.cpe.policies.failures import naming_rows
@@ -81,7 +81,7 @@ def evaluate_with(
     inputs = [data, *filter(is_stored, given + against)]
     chosen = parse_settings(EvaluateSettings, settings | {"baseline": name_of(baseline)})
     with claimed(output, Report, overwrite, inputs):
-        _check_actions(dataset := Dataset.open(data), chosen.max_actions)
+        check_actions(dataset := Dataset.open(data), chosen.max_actions)
         policies = load_targets(given, dataset, chosen.policy.changes)
         baselines = load_targets(against, dataset)
         _check_policies(dataset, policies + baselines, chosen)
@@ -194,15 +194,6 @@ def _rank(
         Candidate(model=each.name, model_id=each.model_id, score=score, chosen=place == 0)
         for place, (each, score) in enumerate(ranked)
     ]
-
-
-def _check_actions(dataset: Dataset, most: int) -> None:
-    if (count := len(dataset.manifest.actions.names)) > most:
-        raise UsageError(
-            f"{dataset.folder} has {count:,} actions, and the limit is {most:,}: every row is scored under "
-            f"every action. To wait for that, give --set max_actions={count}. Or log the few candidates of "
-            "each decision as possible_actions, each described by its features."
-        )
 
 
 def _check_dataset(dataset: Dataset, settings: EvaluateSettings, is_ranked: bool) -> None:

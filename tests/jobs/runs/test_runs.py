@@ -90,6 +90,17 @@ def test_the_run_of_a_model_that_is_no_policy_ends_with_its_training(timeloom, m
     assert RewardModel("out/model")([[0], [0]], [0, 1]) == pytest.approx([3, 7], abs=0.2)
 
 
+def test_more_actions_than_can_be_evaluated_stop_a_run_before_it_trains(make_dataset, monkeypatch, tmp_path):
+    def prepare(_, output, **__):
+        make_dataset({"state": [[0], [0]], "action": [0, 2000], "reward": [3.0, 7]}, folder=output)
+        return {"rows": 2}
+
+    monkeypatch.setattr(runs.spark, "prepare", prepare)
+    with pytest.raises(UsageError, match=r"the limit is 2,000: .* --set evaluate\.max_actions=2001\."):
+        run({"input": __file__}, tmp_path / "out")
+    assert not (tmp_path / "out/model").exists()
+
+
 def test_the_guardrails_of_publishing_go_into_the_report():
     limits = {"guardrails": {"cost": {"max_rise": "1%"}}}
     config = {"input": "a", "publish": {"output": "p.onnx", **limits}}
