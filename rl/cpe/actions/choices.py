@@ -25,8 +25,9 @@ from timeloom.rl.cpe.data.transitions import StateBatch, Transitions
 from timeloom.rl.cpe.inference.overlap import log_ratios, surely_unsupported
 from timeloom.rl.cpe.nuisance.behaviour import fit_behaviour, logger_probabilities
 from timeloom.rl.cpe.nuisance.ensemble import Ensemble, FitOptions
+from timeloom.rl.cpe.nuisance.never_taken import NeverTaken, find_never_taken
 from timeloom.rl.cpe.policies.target import TargetPolicy, defers
-from timeloom.rl.loading.decoding import matrix
+from timeloom.rl.loading.decoding import LIST_COLUMNS, matrix
 from timeloom.rl.next_states import draw
 
 _ROWS_AT_ONCE = 4096
@@ -74,8 +75,8 @@ class ChoiceActions(ActionKind):
             return replace(encoded, policy=logged.where(deferred[:, None], decided), deferred=deferred)
         return replace(encoded, policy=_merged(decided, action, allowed, candidates), deferred=None)
 
-    def fit_logger(self, raw: Batch, data: Transitions, options: FitOptions) -> "_Logger":
-        return _Logger(self, fit_behaviour(data, options))
+    def fit_logger(self, rows: RowSet, raw: Batch, data: Transitions, options: FitOptions) -> "_Logger":
+        return _Logger(self, fit_behaviour(data, options), find_never_taken(self.dataset, rows))
 
     def weigher(
         self, policy: TargetPolicy, logger: "_Logger | None", rows: int, rarest: float | None
@@ -103,10 +104,11 @@ class ChoiceActions(ActionKind):
 
 @dataclass(frozen=True)
 class _Logger:
-    """A classifier of the logged choice."""
+    """A classifier of the logged choice, and the actions that single ids or sparse features rule out."""
 
     kind: ChoiceActions
     network: Ensemble
+    never_taken: NeverTaken | None
 
     def __call__(self, state: Tensor, allowed: Tensor | None, candidates: Tensor | None) -> Tensor:
         return logger_probabilities(self.network, self.kind.encode_columns(state, None, allowed, candidates))
@@ -123,6 +125,7 @@ class _Weigher(PropensityWeigher):
     ) -> None:
         super().__init__(kind, rarest)
         self._kind, self._policy, self._logger = kind, policy, logger
+        self.columns += LIST_COLUMNS if logger and logger.never_taken else ()
 
     def __call__(self, batch: Batch, table: pa.Table) -> tuple[StateBatch, dict[str, Floats]]:
         encoded = self._kind.with_policy(self._policy, self._kind.encode(batch), batch)
@@ -141,7 +144,8 @@ class _Weigher(PropensityWeigher):
             return {"log_ratio": log_ratios(logged, policy[taken])}
         fitted = self._logger.probabilities(encoded, batch).numpy()
         least = self._least(1 / encoded.allowed.sum(1).double().numpy())
-        never, proven = (fitted < least[:, None]) & decides[:, None], np.zeros(len(policy))
+        ruled_out = self._logger.never_taken(table) if self._logger.never_taken else False
+        never, proven = ((fitted < least[:, None]) | ruled_out) & decides[:, None], np.zeros(len(policy))
         likeliest, chance = fitted.argmax(1), logged if self._rarest is not None else fitted[taken]
         if "action_probabilities" in table.column_names:
             complete = pc.equal(pc.list_value_length(table["action_probabilities"]), policy.shape[1])

@@ -15,6 +15,7 @@ from timeloom.rl.cpe.actions.propensities import PropensityWeigher
 from timeloom.rl.cpe.data.discounting import Floats
 from timeloom.rl.cpe.data.encoding import Actor, FeatureEncoder, raw_step
 from timeloom.rl.cpe.data.episodes import Episodes
+from timeloom.rl.cpe.data.row_sets import RowSet
 from timeloom.rl.cpe.data.transitions import StateBatch, Transitions
 from timeloom.rl.cpe.inference.overlap import log_ratios
 from timeloom.rl.cpe.nuisance.behaviour import fit_behaviour, logger_probabilities
@@ -44,7 +45,7 @@ class ContinuousActions(ActionKind):
         vectors = self.encoder.action_vectors.forward(actions[:, None])
         return encoded.with_choices(vectors, torch.ones(len(actions), 1))
 
-    def fit_logger(self, raw: Batch, data: Transitions, options: FitOptions) -> "_Logger":
+    def fit_logger(self, rows: RowSet, raw: Batch, data: Transitions, options: FitOptions) -> "_Logger":
         return _Logger(self.encoder, raw, data, options)
 
     def weigher(

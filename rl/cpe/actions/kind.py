@@ -81,8 +81,11 @@ class ActionKind(ABC):
         """`encoded`, which holds the states of `raw` or its `later` ones, with this `policy`."""
 
     @abstractmethod
-    def fit_logger(self, raw: Batch, data: Transitions, options: FitOptions) -> Any:
-        """A model of the logging policy, for this kind's other methods. With dynamics it is an `Actor`."""
+    def fit_logger(self, rows: RowSet, raw: Batch, data: Transitions, options: FitOptions) -> Any:
+        """A model of the logging policy, for this kind's other methods. With dynamics it is an `Actor`.
+
+        `raw` and `data` are as many of the `rows` as fit in memory.
+        """
 
     def needs_logger(self, is_checked: bool) -> bool:
         """Whether `weigher` needs a fitted logger: to check the logged probabilities, or to replace them."""

@@ -23,6 +23,7 @@ class PropensityWeigher(Weigher):
         super().__init__(kind.actions)
         self.columns = ["action_probabilities"] * kind.dataset.manifest.has_distributions
         self._rarest = rarest
+        self._has_fitted_support = not (kind.actions.names or kind.dataset.manifest.has_distributions)
 
     def finish(self, episodes: Episodes, found: dict[str, Floats]) -> Episodes:
         episodes = replace(episodes, log_ratio=found["log_ratio"], is_fitted=self._rarest is None)
@@ -30,6 +31,7 @@ class PropensityWeigher(Weigher):
             return episodes
         return replace(
             episodes,
+            has_fitted_support=self._has_fitted_support,
             unsupported=np.maximum(found.get("proven", 0.0), self._credence() * found["suspected"]),
             fitted_ratio=episodes.total(found["fitted_ratio"]) if "fitted_ratio" in found else None,
         )

@@ -35,6 +35,8 @@ class Episodes:
     """[rows] The target's probability of actions that the logger does not take. None if unknown."""
     may_lack_more: bool = False
     """`unsupported` is only a lower bound: what the probabilities of the logged actions prove."""
+    has_fitted_support: bool = False
+    """Nothing but a model of the dense features tells which actions the logger does not take."""
     is_fitted: bool = False
     """The log has no true probabilities, and those behind `log_ratio` are fitted."""
     fitted_ratio: Floats | None = None

@@ -208,11 +208,14 @@ class EstimateChecker:
 
 
 def _needs_whole_state(estimator: Estimator, scores: Scores) -> bool:
-    """Only weights from true probabilities correct a model that lacks some features. Marginal ones do not."""
-    is_marginal = estimator.rests_on == "states" and not scores.episodes.is_one_step
-    return (
-        estimator.rests_on == "model" or is_marginal or (estimator.is_weighted and scores.episodes.is_fitted)
-    )
+    """Only weights from true probabilities correct a model that lacks some features. Marginal ones do not.
+
+    Nor do any where those features may hide that the logger never takes an action.
+    """
+    episodes = scores.episodes
+    is_marginal = estimator.rests_on == "states" and not episodes.is_one_step
+    needs_logger = estimator.is_weighted and (episodes.is_fitted or episodes.has_fitted_support)
+    return estimator.rests_on == "model" or is_marginal or needs_logger
 
 
 def _cross_checked(checked: Estimates, overlap: Overlap) -> Estimates:

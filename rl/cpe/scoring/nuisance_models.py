@@ -56,7 +56,7 @@ class NuisanceModels:
     def __init__(
         self, kind: ActionKind, rows: RowSet, discounting: Discounting, settings: EvaluateSettings
     ) -> None:
-        self.kind, self.discounting, self.settings = kind, discounting, settings
+        self.kind, self._rows, self.discounting, self.settings = kind, rows, discounting, settings
         is_sequential = any(size.longest_episode > 1 for size in kind.dataset.manifest.splits.values())
         linked = settings.q_model not in ("fqe", "heads") or (kind.has_choices and is_sequential)
         self.raw, self.train = read_transitions(
@@ -72,7 +72,7 @@ class NuisanceModels:
 
     @cached_property
     def logger(self) -> Any:
-        fit = partial(self.kind.fit_logger, self.raw, self.train)
+        fit = partial(self.kind.fit_logger, self._rows, self.raw, self.train)
         return self._fit("the logger", fit, self._steps(1 / 4))
 
     def predict(

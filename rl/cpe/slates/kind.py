@@ -89,7 +89,9 @@ class SlateActions(ActionKind):
         names = [name for name, column in pieces[0].items() if column is not None]
         return StateBatch(**{name: torch.cat([piece[name] for piece in pieces]) for name in names})
 
-    def fit_logger(self, raw: Batch, data: Transitions, options: FitOptions) -> FittedSlateLogger:
+    def fit_logger(
+        self, rows: RowSet, raw: Batch, data: Transitions, options: FitOptions
+    ) -> FittedSlateLogger:
         return FittedSlateLogger(self._slates, raw, data, options)
 
     def needs_logger(self, is_checked: bool) -> bool:

@@ -94,6 +94,7 @@ class SlateWeigher(Weigher):
             log_ratio=found.get("log_ratio"),
             unsupported=unsupported,
             may_lack_more=not self._is_uniform,
+            has_fitted_support=not (self._is_uniform or _has_weights(self._dataset)),
             fitted_ratio=episodes.total(_clearest_misfit(found)) if "fitted" in found else None,
             pseudo_inverse=found.get("pseudo_inverse", lacking) if self._has_marginals else lacking,
         )
