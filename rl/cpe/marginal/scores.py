@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from scipy.special import ndtri
+from threadpoolctl import threadpool_limits
 
 from timeloom.pipeline.thresholds import THRESHOLDS
 from timeloom.rl.cpe.checks import FailedCheck
@@ -111,7 +112,8 @@ class DescribedRows:
         values = self._values() + effect
         errors = episodes.discount * (td_errors(episodes, self.rewards, values) - luck)
         noise_to_error = own.td_spread / own.value_error if own.value_error else 1
-        found = balance(episodes, basis, ratios * presence, initial * presence, errors, noise_to_error)
+        with threadpool_limits(1, "blas"):  # On a busy machine, threads wait for each other.
+            found = balance(episodes, basis, ratios * presence, initial * presence, errors, noise_to_error)
         values, weights = values + found.correction, found.weights * episodes.discount
         returns = values[episodes.first] + episodes.total(weights * td_errors(episodes, self.rewards, values))
         # The luck is taken out as far as the logged return does not share it, so that the difference gains.
